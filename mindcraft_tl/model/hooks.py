@@ -21,8 +21,14 @@ Hook: TypeAlias = tuple[str | Callable[[str], bool], Callable[..., Any]]
 
 def modules_of(model: Model) -> list[torch.nn.Module]:
     """Every module that takes part in a forward pass. A Bridge's own list leaves out some that it wraps."""
-    roots = [model, model.original_model] if is_bridge(model) else [model]
-    return list(torch.nn.ModuleList(roots).modules())
+    modules = [model, model.original_model] if is_bridge(model) else [model]
+    seen = {None, *modules}
+    for module in modules:  # grows as it goes; `Module.modules()` builds every dotted name, at ten times the cost
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return modules
 
 # %% ../../nbs/model/hooks.ipynb #6bc03e7a
 def has_user_hooks(model: Model) -> bool:
@@ -35,6 +41,7 @@ def has_user_hooks(model: Model) -> bool:
     return bool(everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks) or any(
         isinstance(module, HookPoint) or not from_library(hook)
         for module in modules_of(model)
+        if module._forward_hooks or module._forward_pre_hooks
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     )
 

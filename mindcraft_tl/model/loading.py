@@ -63,7 +63,7 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
-    """A `TransformerBridge` with unprocessed weights: in float32 and on a GPU if there is one, unless told otherwise."""
+    """A `TransformerBridge` with unprocessed weights: by default in float32, and on a GPU if there is one."""
     name, dtype = os.path.expanduser(name), _dtype(dtype)
     if device is not None:
         _check_device(device)

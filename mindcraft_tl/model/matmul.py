@@ -6,52 +6,53 @@
 __all__ = ['fast_matmul']
 
 # %% ../../nbs/model/matmul.ipynb #b34fb35e
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
-from torch.overrides import TorchFunctionMode
+from torch.nn import Linear, Parameter
 
 from .architecture import Model
+from .hooks import modules_of
 
 # %% ../../nbs/model/matmul.ipynb #cfd3bdd0
-def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    return (
-        all(type(t) in (Tensor, Parameter) and t.dtype == torch.float32 and t.is_cpu for t in (x, weight))
-        and weight.ndim == 2
-        and (weight.is_contiguous() or weight.T.is_contiguous())
-        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
-    )
+def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Any:
+    if not weight.is_contiguous():
+        weight = weight.T.contiguous().T
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None if bias is None else bias.contiguous(), "none", [], "")
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-class _OneDNN(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if kwargs:
-            return func(*args, **kwargs)
-        if func is torch.nn.functional.linear and _suits_onednn(*args):
-            return _onednn_linear(*args)
-        if func is torch.addmm and _suits_onednn(args[1], args[2].T, args[0]):
-            return _onednn_linear(args[1], args[2].T, args[0])
-        return func(*args)
-
-# %% ../../nbs/model/matmul.ipynb #5e412a8b
-def fast_matmul(model: Model) -> AbstractContextManager[Any]:
-    """A context for forward passes without gradients. `torch.backends.mkldnn.enabled = False` makes it do nothing."""
-    usable = (
-        str(model.cfg.device) == "cpu"
-        and model.cfg.dtype == torch.float32
-        and torch.backends.mkldnn.is_available()
+def _onednn_usable() -> bool:
+    return bool(
+        torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         and not torch.is_autocast_enabled("cpu")
     )
-    return _OneDNN() if usable else nullcontext()
+
+# %% ../../nbs/model/matmul.ipynb #5e412a8b
+@contextmanager
+def fast_matmul(model: Model) -> Iterator[None]:
+    """For forward passes without gradients. `torch.backends.mkldnn.enabled = False` makes it do nothing."""
+    from transformers.pytorch_utils import Conv1D
+
+    layers: list[Any] = [m for m in modules_of(model) if type(m) in (Linear, Conv1D)] if _onednn_usable() else []
+    layers = [
+        layer
+        for layer in layers
+        if "forward" not in vars(layer)
+        and type(layer.weight) is Parameter
+        and layer.weight.is_cpu
+        and layer.weight.dtype == torch.float32
+    ]
+    try:
+        for layer in layers:
+            weight = layer.weight if type(layer) is Linear else layer.weight.T
+            vars(layer)["forward"] = partial(_linear, weight, layer.bias)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)

@@ -9,6 +9,7 @@ __all__ = ['value_weights', 'has_processed_weights', 'warn_if_processed', 'Prove
 import os
 import warnings
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from weakref import WeakSet
 
@@ -68,6 +69,11 @@ class Provenance:
     versions: dict[str, str]
 
 
+@cache
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in ("mindcraft_tl", "transformer_lens", "transformers", "torch")}
+
+
 def provenance(model: Model) -> Provenance:
     name = str(model.cfg.model_name)
     return Provenance(
@@ -75,5 +81,5 @@ def provenance(model: Model) -> Provenance:
         model_class=type(model).__name__,
         dtype=str(value_weights(model, 0).dtype).removeprefix("torch."),
         processed_weights=has_processed_weights(model),
-        versions={name: version(name) for name in ("mindcraft_tl", "transformer_lens", "transformers", "torch")},
+        versions=dict(_versions()),
     )

@@ -8,7 +8,7 @@ __all__ = ['MAX_ROWS', 'MARGIN', 'GUTTER', 'TREE_WIDTH', 'ROW_HEIGHT', 'AXIS_HEI
 # %% ../../nbs/views/tree.ipynb #c7332ca1
 import textwrap
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -69,7 +69,8 @@ def _draw_trunk(axes: Axes, tree: "ConceptTree", rows: list[_Row]) -> None:
 
 def _draw_branch(axes: Axes, tree: "ConceptTree", row: _Row, label_width: float) -> None:
     end = tree.n_layers - 0.5
-    look = {"color": MUTED, "linestyle": ":"} if row.pair is None else pair_style(row.pair)
+    look: dict[str, Any] = {"color": MUTED, "linestyle": ":"} if row.pair is None else pair_style(row.pair)
+    look["markerfacecolor"] = "white" if row.layer is None else look["color"]
     xs = [end if row.layer is None else row.layer, end]
     axes.plot(
         xs,

@@ -1,0 +1,45 @@
+import json
+
+import pytest
+
+import mindcraft_tl as mc
+from mindcraft_tl.cli import main
+
+TEXT = "The old pilot flew 90 km/h to New York today"
+
+
+def run(capsys, *args):
+    with pytest.raises(SystemExit) as stop:
+        main([str(arg) for arg in args])
+    return stop.value.code, *capsys.readouterr()
+
+
+def test_tree(capsys, tiny_folder, tmp_path):
+    folder, pairs = tiny_folder("llama"), ["old/new pilot/goose", "New York/Rome", r"km\/h/mph"]
+    options = ["--model", folder, "--k", 5, "--tau", 0.8, "--no-bos"]
+    expected = mc.concept_tree(mc.load(folder), TEXT, pairs, k=5, tau=0.8, prepend_bos=False)
+    assert run(capsys, "tree", TEXT, *pairs, *options)[:2] == (0, f"{expected}\n")
+
+    files = ["--save", tmp_path / "a.mctree", "--figure", tmp_path / "a.PDF"]
+    code, out, _ = run(capsys, "tree", TEXT, *pairs, *options, "--json", *files)
+    assert (code, json.loads(out)["branch_layers"]) == (0, expected.branch_layers)
+    assert mc.ConceptTree.load(tmp_path / "a.mctree").to_dict() == json.loads(out)
+    assert (tmp_path / "a.PDF").read_bytes().startswith(b"%PDF")
+    assert str(folder.parent) not in out
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["Old/new"], "Did you mean 'old'?"),
+        (["old"], "malformed"),
+        (["old/new", "--tau", 2], "out of range"),
+        (["old/new", "--figure", "tree.docx"], ".png, .svg, .pdf"),
+        (["old/new", "--save", "no/such/folder/a"], "folder does not exist"),
+        (["old/new", "--save", "a.png", "--figure", "a.png"], "same file name"),
+        (["old/new"], "Cannot find or read the model"),
+    ],
+)
+def test_bad_input_is_one_line_and_comes_before_loading(capsys, tmp_path, args, message):
+    code, out, err = run(capsys, "tree", TEXT, *args, "--model", tmp_path / "missing")
+    assert (code, out, err.count("\n")) == (2, "", 1) and message in err

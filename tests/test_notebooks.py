@@ -1,0 +1,61 @@
+"""The notebooks run, and the package is their export."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from execnb.shell import CaptureShell
+from fastcore.nbio import read_nb
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+NEED_HOOKED = {"tutorials/hooks"}
+
+
+def name_of(path):
+    return path.relative_to(ROOT / "nbs").with_suffix("").as_posix()
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(
+            path, id=name_of(path), marks=[pytest.mark.model, tiny.needs_hooked] * (name_of(path) in NEED_HOOKED)
+        )
+        for path in NOTEBOOKS
+    ],
+)
+def test_notebook_runs(path, monkeypatch):
+    """Each runs in a namespace of its own but in this process, which saves importing torch every time."""
+    monkeypatch.chdir(path.parent)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    shell = CaptureShell()
+    try:
+        shell.run_all(read_nb(path), exc_stop=True)
+    finally:
+        shell.reset()
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
+def test_committed_outputs_are_fit_to_read(path):
+    outputs = [output for cell in json.loads(path.read_text())["cells"] for output in cell.get("outputs", [])]
+    assert outputs, "run the notebook and save it"
+    for output in outputs:
+        assert output["output_type"] != "error" and output.get("name") != "stderr"
+        assert not any("widget" in kind for kind in output.get("data", {}))
+
+
+def test_the_package_is_a_fresh_export(tmp_path):
+    def modules(root):
+        return {path.relative_to(root).as_posix(): path.read_text() for path in (root / "mindcraft_tl").rglob("*.py")}
+
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
+    (tmp_path / "mindcraft_tl").mkdir()
+    for name in ("pyproject.toml", "settings.ini", "mindcraft_tl/__init__.py"):
+        shutil.copy(ROOT / name, tmp_path / name)
+    subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=tmp_path, check=True)
+    assert modules(tmp_path) == modules(ROOT)
