@@ -8,12 +8,16 @@ from pathlib import Path
 
 import pytest
 import tiny
-from execnb.shell import CaptureShell
-from fastcore.nbio import read_nb
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 NEED_HOOKED = {"tutorials/hooks"}
+
+
+def code_cells(path):
+    return [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
 
 
 def name_of(path):
@@ -33,16 +37,18 @@ def test_notebook_runs(path, monkeypatch):
     """Each runs in a namespace of its own but in this process, which saves importing torch every time."""
     monkeypatch.chdir(path.parent)
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    shell = CaptureShell()
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
     try:
-        shell.run_all(read_nb(path), exc_stop=True)
+        for cell in code_cells(path):
+            shell.run_cell("".join(cell["source"])).raise_error()
     finally:
         shell.reset()
+        InteractiveShell.clear_instance()
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
 def test_committed_outputs_are_fit_to_read(path):
-    outputs = [output for cell in json.loads(path.read_text())["cells"] for output in cell.get("outputs", [])]
+    outputs = [output for cell in code_cells(path) for output in cell["outputs"]]
     assert outputs, "run the notebook and save it"
     for output in outputs:
         assert output["output_type"] != "error" and output.get("name") != "stderr"
