@@ -59,7 +59,7 @@ def tree(
     text: Annotated[str, typer.Argument(metavar="TEXT", help="The prompt.")],
     pairs: Annotated[list[str] | None, typer.Argument(metavar="[PAIR...]", help="Each as word/replacement.")] = None,
     model: ModelName = DEFAULT_MODEL,
-    method: Annotated[str, typer.Option(help="paper or raw.")] = "paper",
+    method: Annotated[str, typer.Option(help="paper, raw or stable.")] = "paper",
     k: Annotated[int, typer.Option("--k", "-k", help="Components that the paper's method keeps.")] = 10,
     tau: Annotated[float | None, typer.Option(help="The threshold. By default the method's own.")] = None,
     bos: Annotated[

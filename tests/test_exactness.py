@@ -35,6 +35,9 @@ def assert_matches_plain(model, source, layout):
         tree.rescore(method="raw").scores, [plain.raw_scores(original, o) for o in others], atol=1e-4
     )
 
+    expected = [plain.paper_scores(original, other, bases, k=10**6) for other in others]
+    np.testing.assert_allclose(tree.rescore(method="stable").scores, expected, atol=1e-4)
+
     last_head = slice(-model.cfg.d_head, None)
     bases = plain.bases(matrices, last_head)
     expected = [plain.paper_scores(original[:, last_head], other[:, last_head], bases) for other in others]

@@ -77,6 +77,7 @@ def test_the_model_is_left_as_found_after_an_error(model):
     def fail(activation, hook):
         raise RuntimeError("from the hook")
 
+    model(TEXT)  # a Bridge on 3.9 installs hooks of its own in its first pass
     model.add_hook("blocks.2.attn.hook_v", in_place)
     model.train()
     before = state(model)
@@ -109,7 +110,7 @@ def test_ablated_values_do_not_count_as_separated(model):
         ([(lambda name: False, in_place)], ValueError, "matches no hook"),
         (("blocks.0.attn.hook_z", in_place), TypeError, "list of"),
         ([("blocks.0.hook_resid_post", lambda x, hook: x * torch.nan)], ValueError, "NaN"),
-        ([("blocks.0.attn.hook_result", in_place)], (ValueError, AssertionError), "use_attn_result"),
+        ([("blocks.0.attn.hook_result", in_place)], ValueError, "use_attn_result"),
     ],
 )
 def test_bad_hooks(model, hooks, error, message):

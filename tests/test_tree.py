@@ -14,7 +14,7 @@ import mindcraft_tl as mc
 FILES = Path(__file__).parent / "files"
 
 
-@pytest.mark.parametrize("settings", [{"k": 3}, {"tau": 0.95}, {"method": "raw"}])
+@pytest.mark.parametrize("settings", [{"k": 3}, {"tau": 0.95}, {"method": "raw"}, {"method": "stable"}])
 def test_rescoring_equals_a_new_run(tree, gpt2, settings):
     fresh, rescored = mc.concept_tree(gpt2, tree.text, tree.swaps, **settings), tree.rescore(**settings)
     assert rescored.to_dict() == fresh.to_dict() and rescored.head_scores.equal(fresh.head_scores)

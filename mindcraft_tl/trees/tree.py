@@ -22,7 +22,7 @@ from ..model.packing import shared_prefix
 from ..model.prompts import Tokens
 from ..model.weights import Provenance
 from .paths import Trace
-from .scores import Scoring, choose_scoring, first_below
+from .scores import Scoring, choose_scoring, first_below, nearby
 from .storage import PathLike, damaged, read_result, write_result
 from .swaps import Swap, name_pairs
 from ..views import curves, text, tree
@@ -102,6 +102,12 @@ class ConceptTree:
         """Each pair's first layer with a score below τ; `None` if it is inseparable."""
         return dict(zip(self.pairs, first_below(self.scores, self.tau), strict=True))
 
+    @cached_property
+    def fragile(self) -> dict[str, bool]:
+        """Whether each pair's layer moves under k ± 1, or with τ a tenth nearer to 1 or further from it."""
+        others = [replace(self, _scoring=each).branch_layers for each in nearby(self._scoring, self._rank).values()]
+        return {pair: any(other[pair] != layer for other in others) for pair, layer in self.branch_layers.items()}
+
     @property
     def distances_from_end(self) -> dict[str, int]:
         """How many closing tokens each pair's two prompts share. At 0 they differ from layer 0 on, trivially."""
@@ -115,8 +121,7 @@ class ConceptTree:
         method = self.method if method is None else method
         if isinstance(tau, EllipsisType):
             tau = self.tau if method == self.method else None
-        rank = self._trace.paths.shape[-1]
-        return replace(self, _scoring=choose_scoring(method, self.k if k is None else k, tau, rank))
+        return replace(self, _scoring=choose_scoring(method, self.k if k is None else k, tau, self._rank))
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each pair. `branch_layer` is `<NA>` where the pair is inseparable."""
@@ -126,6 +131,7 @@ class ConceptTree:
                 "word": [swap.word for swap in self.swaps],
                 "replacement": [swap.replacement for swap in self.swaps],
                 "branch_layer": pd.array(list(self.branch_layers.values()), dtype="Int64"),
+                "fragile": list(self.fragile.values()),
                 "min_score": self.scores.amin(-1).tolist(),
                 "distance_from_end": list(self.distances_from_end.values()),
             }
@@ -135,7 +141,13 @@ class ConceptTree:
         """The results and settings as plain data, ready for `json.dumps`."""
         record = TypeAdapter(_Record).dump_python(self._record(), mode="json", exclude={"tokens"})
         scores = dict(zip(self.pairs, self.scores.tolist(), strict=True))
-        return {"branch_layers": self.branch_layers, **record.pop("scoring"), **record, "scores": scores}
+        return {
+            "branch_layers": self.branch_layers,
+            "fragile": dict(self.fragile),
+            **record.pop("scoring"),
+            **record,
+            "scores": scores,
+        }
 
     def plot(self) -> Figure:
         """The tree. Export it with `.savefig("tree.pdf")`, or as PNG or SVG."""
@@ -161,6 +173,10 @@ class ConceptTree:
         except (ValueError, TypeError) as error:
             raise damaged(path, KIND, "its record is incomplete") from error
         return cls(saved.text, saved.swaps, saved.tokens, saved.run, saved.provenance, saved.scoring, trace)
+
+    @property
+    def _rank(self) -> int:
+        return self._trace.paths.shape[-1]
 
     def _record(self) -> _Record:
         return _Record(self.text, self.swaps, self.tokens, self._scoring, self.run, self.provenance)

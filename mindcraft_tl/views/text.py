@@ -42,7 +42,9 @@ def caption(tree: "ConceptTree") -> str:
 # %% ../../nbs/views/text.ipynb #3dfcbb50
 def caveats(tree: "ConceptTree") -> tuple[list[str], list[str]]:
     """The signs for each pair, and the footnotes for those in use."""
+    nudge = "k ± 1 or a small change of τ" if tree.method == "paper" else "a small change of τ"
     kinds = [
+        ("*", list(tree.fragile.values()), f"fragile: the layer moves under {nudge}"),
         (
             "†",
             [distance == 0 for distance in tree.distances_from_end.values()],
