@@ -8,9 +8,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .evidence.additivity import additivity
+    from .evidence.causal import causal_check
+    from .evidence.comparison import compare, sweep
+    from .evidence.controls import controls
+    from .evidence.directions import concept_direction
+    from .evidence.highlight import highlight
+    from .evidence.probe import probe_check
+    from .evidence.propagation import propagation
+    from .evidence.relations import embedding_distance, sharpness
+    from .evidence.stability import stability
+    from .evidence.steering import steering_check
     from .model.loading import load
     from .model.spectra import Spectrum, value_spectrum
     from .trees.build import concept_tree
+    from .trees.hierarchy import concept_hierarchy
     from .trees.paths import concept_paths
     from .trees.swaps import Swap
     from .trees.tree import ConceptTree
@@ -19,9 +31,23 @@ __all__ = [
     "ConceptTree",
     "Spectrum",
     "Swap",
+    "additivity",
+    "causal_check",
+    "compare",
+    "concept_direction",
+    "concept_hierarchy",
     "concept_paths",
     "concept_tree",
+    "controls",
+    "embedding_distance",
+    "highlight",
     "load",
+    "probe_check",
+    "propagation",
+    "sharpness",
+    "stability",
+    "steering_check",
+    "sweep",
     "value_spectrum",
 ]
 
@@ -29,9 +55,23 @@ _HOMES = {
     "ConceptTree": "trees.tree",
     "Spectrum": "model.spectra",
     "Swap": "trees.swaps",
+    "additivity": "evidence.additivity",
+    "causal_check": "evidence.causal",
+    "compare": "evidence.comparison",
+    "concept_direction": "evidence.directions",
+    "concept_hierarchy": "trees.hierarchy",
     "concept_paths": "trees.paths",
     "concept_tree": "trees.build",
+    "controls": "evidence.controls",
+    "embedding_distance": "evidence.relations",
+    "highlight": "evidence.highlight",
     "load": "model.loading",
+    "probe_check": "evidence.probe",
+    "propagation": "evidence.propagation",
+    "sharpness": "evidence.relations",
+    "stability": "evidence.stability",
+    "steering_check": "evidence.steering",
+    "sweep": "evidence.comparison",
     "value_spectrum": "model.spectra",
 }
 

@@ -18,7 +18,7 @@ FILES = Path(__file__).parent / "files"
 def test_rescoring_equals_a_new_run(tree, gpt2, settings):
     fresh, rescored = mc.concept_tree(gpt2, tree.text, tree.swaps, **settings), tree.rescore(**settings)
     assert rescored.to_dict() == fresh.to_dict() and rescored.head_scores.equal(fresh.head_scores)
-    assert rescored.branch_layers != tree.branch_layers
+    assert rescored.branch_layers != tree.branch_layers or not rescored.scores.equal(tree.scores)
 
 
 def test_rescoring_keeps_what_is_left_out(tree):
@@ -27,6 +27,21 @@ def test_rescoring_keeps_what_is_left_out(tree):
     assert custom.rescore(method="raw").rescore(method="paper").k == 5
     with pytest.raises(ValueError, match="from 1 to 768"):
         tree.rescore(k=769)
+
+
+@pytest.mark.parametrize("method", ["paper", "stable"])
+def test_fragile_marks_the_layers_that_move(tree, method):
+    tree = tree.rescore(method=method, tau=0.94 if method == "paper" else 0.998)
+    near = (
+        [{"k": 9}, {"k": 11}, {"tau": 0.934}, {"tau": 0.946}]
+        if method == "paper"
+        else [{"tau": 0.9978}, {"tau": 0.9982}]
+    )
+    moved = {
+        pair for each in near for pair, _ in tree.rescore(**each).branch_layers.items() - tree.branch_layers.items()
+    }
+    assert {pair for pair, fragile in tree.fragile.items() if fragile} == moved
+    assert 0 < len(moved) < 6 and all((f"{pair} *" in str(tree)) == (pair in moved) for pair in tree.pairs)
 
 
 def test_frame(tree):

@@ -43,7 +43,7 @@ def _read(one_pass: Pass, names: Sequence[str], before: Sequence[Hook], unhooked
         if unhooked and len(seen) == len(names):
             raise _AllRead
 
-    hooks = [*before, *((name, partial(keep, name=name)) for name in names if name != LOGITS)]
+    hooks: list[Hook] = [*before, *((name, partial(keep, name=name)) for name in names if name != LOGITS)]
     if unhooked and LOGITS in names:
         hooks.append(("unembed.hook_in", lambda resid, hook: resid[one_pass.ends][None]))
     with suppress(_AllRead):

@@ -10,13 +10,12 @@ from collections.abc import Iterable
 
 from ..model.architecture import Model, check_model, shape_of
 from ..model.hooks import Hook, check_hooks
-from ..model.layouts import choose_layout
-from ..model.prompts import check_text, starts_with_bos, tokenize
+from ..model.prompts import check_text, tokenize
 from ..model.weights import provenance
 from .paths import trace
 from .scores import choose_scoring
 from .swaps import Pairs, counterfactuals, parse_pairs
-from .tree import ConceptTree, Run
+from .tree import ConceptTree, record_run
 
 # %% ../../nbs/trees/build.ipynb #f75bd715
 def concept_tree(
@@ -44,5 +43,5 @@ def concept_tree(
     for swap, tokens in zip(swaps, prompts[1:], strict=True):
         if tokens == prompts[0]:
             raise ValueError(f"The swap {str(swap)!r} changes nothing: both texts have the same tokens on this model.")
-    run = Run(starts_with_bos(model, prompts[0]), bool(chat), choose_layout(model, prompts, hooks))
+    run = record_run(model, prompts, chat, hooks)
     return ConceptTree(text, swaps, tuple(prompts), run, provenance(model), scoring, trace(model, prompts, hooks))

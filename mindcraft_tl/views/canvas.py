@@ -28,9 +28,9 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#3
 MARKERS = "os^Dv"
 
 
-def pair_style(index: int) -> dict[str, Any]:
+def pair_style(index: int, size: float = 4) -> dict[str, Any]:
     round_, colour = divmod(index, len(COLOURS))
-    return {"color": COLOURS[colour], "marker": MARKERS[round_ % len(MARKERS)], "markersize": 4}
+    return {"color": COLOURS[colour], "marker": MARKERS[round_ % len(MARKERS)], "markersize": size}
 
 # %% ../../nbs/views/canvas.ipynb #bd187afc
 FONT = "DejaVu Sans"

@@ -70,7 +70,7 @@ def _draw_trunk(axes: Axes, tree: "ConceptTree", rows: list[_Row]) -> None:
 
 def _draw_branch(axes: Axes, tree: "ConceptTree", row: _Row, label_width: float) -> None:
     end = tree.n_layers - 0.5
-    look: dict[str, Any] = {"color": MUTED, "linestyle": ":"} if row.pair is None else pair_style(row.pair)
+    look: dict[str, Any] = {"color": MUTED, "linestyle": ":"} if row.pair is None else pair_style(row.pair, size=6)
     look["markerfacecolor"] = "white" if row.layer is None else look["color"]
     xs = [end if row.layer is None else row.layer, end]
     axes.plot(
@@ -81,7 +81,7 @@ def _draw_branch(axes: Axes, tree: "ConceptTree", row: _Row, label_width: float)
         clip_on=False,
         zorder=3,
         gid=f"branch-{row.pair}",
-        **look | {"markersize": 6},
+        **look,
     )
     axes.annotate(row.label, (end, row.y), (8, 0), textcoords="offset points", va="center", color=INK)
     axes.annotate(
@@ -119,7 +119,7 @@ MARGIN, GUTTER, TREE_WIDTH, ROW_HEIGHT, AXIS_HEIGHT = 0.15, 0.65, 4.2, 0.2, 0.5 
 
 
 @drawing
-def draw_tree(tree: "ConceptTree", ranges: Sequence[Range] = (), note: str = "") -> Figure:
+def draw_tree(tree: "ConceptTree", ranges: Sequence[Range] = (), more_notes: Sequence[str] = ()) -> Figure:
     """With `ranges`, each branch also carries a band from its earliest layer to its latest."""
     rows = _rows(tree)
     label_width = max(inches(row.label) for row in rows)
@@ -130,7 +130,11 @@ def draw_tree(tree: "ConceptTree", ranges: Sequence[Range] = (), note: str = "")
         for start, end in swap.spans(tree.text)
     ]
     prompt = PromptBlock(tree.text, underlines, width - 2 * MARGIN)
-    notes = [part for line in (caption(tree), *caveats(tree)[1], note) for part in textwrap.wrap(line, int(width * 16))]
+    notes = [
+        part
+        for line in (caption(tree), *caveats(tree)[1], *more_notes)
+        for part in textwrap.wrap(line, int(width * 16))
+    ]
 
     floor, tree_height = MARGIN + 0.13 * len(notes) + AXIS_HEIGHT, ROW_HEIGHT * (rows[-1].y + 1.6)
     figure = Picture(figsize=(width, floor + tree_height + prompt.height + 2 * MARGIN), dpi=150)
