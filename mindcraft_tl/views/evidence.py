@@ -6,9 +6,10 @@
 __all__ = ['Layers', 'MAX_ROWS', 'draw_curves', 'draw_table', 'draw_against', 'draw_scatter']
 
 # %% ../../nbs/views/evidence.ipynb #1055feb1
+import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -66,11 +67,13 @@ def draw_table(
     depths: Mapping[str, Sequence[float | None]],
     notes: Sequence[str],
 ) -> Figure:
-    (rows, row_width), (columns, column_width) = _short(pairs[:MAX_ROWS]), _short(list(layers))
-    slanted = column_width > 0.9
-    width = row_width + len(columns) * (0.55 if slanted else column_width + 0.25) + 1.7
-    height = max(0.24 * len(rows), 1.2) + 0.6 + slanted * 0.7 * column_width
-    figure = new_figure(max(width, 5.5), height, _note(notes, len(pairs)))
+    rows, row_width = _short(pairs[:MAX_ROWS])
+    headings = [
+        [line for part in name.split(", ") for line in textwrap.wrap(part, 11)] for name in _short([*layers])[0]
+    ]
+    column_width = max(inches(line) for lines in headings for line in lines) + 0.2
+    height = max(0.24 * len(rows), 1.2) + 0.5 + 0.15 * max(map(len, headings))
+    figure = new_figure(max(row_width + 1.1 * len(layers) * column_width + 1.3, 5.5), height, _note(notes, len(pairs)))
     axes = figure.subplots()
     shades = np.array([column[:MAX_ROWS] for column in depths.values()], dtype=float).T
     image = axes.imshow(shades, cmap="viridis", vmin=0, vmax=1, aspect="auto")
@@ -78,8 +81,7 @@ def draw_table(
         for y, layer in enumerate(column[:MAX_ROWS]):
             colour = "white" if shades[y, x] < 0.55 else INK
             axes.text(x, y, "–" if layer is None else str(layer), ha="center", va="center", color=colour)
-    slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
-    axes.set_xticks(range(len(columns)), columns, **slant)
+    axes.set_xticks(range(len(layers)), ["\n".join(lines) for lines in headings])
     axes.set_yticks(range(len(rows)), rows)
     figure.colorbar(image, label="relative depth", ticks=[0, 0.5, 1])
     return figure
