@@ -32,7 +32,7 @@ def test_stability_covers_the_trees_built_again(model):
         "τ = 0.89": layers(tau=0.89),
         "τ = 0.91": layers(tau=0.91),
         "no BOS": layers(prepend_bos=False),
-        "prefix 'So: '": layers("So: " + TEXT),
+        "prefix “So:␣”": layers("So: " + TEXT),
     }
     assert result.variants.layers == expected | {"bfloat16": result.variants.layers["bfloat16"]}
     table = dict(zip(PAIRS, np.array([ranks(each) for each in result.variants.layers.values()]).T, strict=True))

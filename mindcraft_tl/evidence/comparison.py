@@ -54,6 +54,9 @@ class Comparison(Result):
             relative_depth=pd.array([depth for depths in self.depths.values() for depth in depths], dtype="Float64"),
         )
 
+    def _table(self) -> pd.DataFrame:
+        return pd.DataFrame({"": self.pairs} | {name: layer_column(layers) for name, layers in self.layers.items()})
+
     def plot(self) -> Figure:
         return draw_table(self.pairs, self.layers, self.depths, self.notes)
 

@@ -94,7 +94,9 @@ def _other_prompts(
         skipped["prefixes"] = "they would shift what the hooks index. Pass prefixes=[...] to try some."
         prefixes = ()
     for prefix in [prefixes] if isinstance(prefixes, str) else PREFIXES if prefixes is None else prefixes:
-        prompts[f"prefix {prefix!r}"] = prompts_like(model, tree, [prefix + text for text in texts])
+        prompts[f"prefix “{prefix.removesuffix(' ')}{'␣' * prefix.endswith(' ')}”"] = prompts_like(
+            model, tree, [prefix + text for text in texts]
+        )
     return prompts, skipped
 
 # %% ../../nbs/evidence/stability.ipynb #f4439845

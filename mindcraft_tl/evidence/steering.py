@@ -24,6 +24,7 @@ from ..model.readout import SPACES, log_probs
 from ..model.weights import provenance
 from ..views.evidence import draw_curves
 from ..views.result import Result
+from ..views.text import plural
 
 # %% ../../nbs/evidence/steering.ipynb #0ec6b0dd
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,9 +42,9 @@ class Steering(Result):
         seen = len(set(self.contexts) & set(self.direction.contexts))
         return [
             *self.direction.notes,
-            f"Added to the last token in {self.space} space at strength {self.strength}, in {len(self.contexts)} "
-            f"contexts, {seen or 'none'} of which built the direction. "
-            f"{len(self.random)} random draws, seed {self.seed}.",
+            f"Added to the last token in {self.space} space at strength {self.strength}, in "
+            f"{plural(len(self.contexts), 'context')}, {seen or 'none'} of which built the direction. "
+            f"{plural(len(self.random), 'random draw')}, seed {self.seed}.",
         ]
 
     def to_frame(self) -> pd.DataFrame:

@@ -28,8 +28,11 @@ class Result(ABC):
     def notes(self) -> list[str]:
         """The model and settings, and how to read the numbers. They caption the figure and close the text."""
 
+    def _table(self) -> pd.DataFrame:
+        return self.to_frame()
+
     def __repr__(self) -> str:
-        table = self.to_frame().rename(columns=printable)
+        table = self._table().rename(columns=printable)
         for name in table.select_dtypes(exclude=["number", "bool"]):
             table[name] = [printable(str(cell), 80) for cell in table[name]]
         text = table.to_string(index=False, max_rows=40, float_format="{:.3g}".format)
