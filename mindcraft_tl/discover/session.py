@@ -10,21 +10,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from jaxtyping import Float
-from ..model.patterns import attention_pattern, token_strings
-from ..trees.drivers import Drivers, drivers, telling_layer
-from ..views.code import building_code, rescoring_code
-from ..views.livetree import MOST_PAIRS
 from torch import Tensor
 
 from .suggest import MAX_SUGGESTED
 from ..model.architecture import Model, shape_of
 from ..model.hooks import Hook
+from ..model.patterns import attention_pattern, token_strings
 from ..model.prompts import check_text
 from ..trees.build import concept_tree
+from ..trees.drivers import Drivers, drivers, telling_layer
 from ..trees.scores import DEFAULT_TAU
 from ..trees.swaps import Swap, find_word, parse_pairs
 from ..trees.tree import ConceptTree
 from ..views.attention import check_size
+from ..views.code import building_code, rescoring_code
+from ..views.livetree import MOST_PAIRS
 
 # %% ../../nbs/discover/session.ipynb #76d327be
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Session:
 
     @property
     def rank(self) -> int:
-        return self.tree._trace.paths.shape[-1]
+        return self.tree._rank
 
     @property
     def code(self) -> str:

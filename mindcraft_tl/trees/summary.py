@@ -53,7 +53,8 @@ def _caveats(tree: "ConceptTree") -> Iterator[str]:
     if trivial := [pair for pair, distance in distances.items() if distance == 0]:
         yield f"For {_listed(trivial)} the prompts end in different tokens, so they differ from layer 0 by construction."
     if fragile := [pair for pair, moves in tree.fragile.items() if moves]:
-        yield f"A small change of the settings moves the result for {_listed(fragile)}."
+        nudge = "k ± 1 or a small change of τ" if tree.method == "paper" else "a small change of τ"
+        yield f"The result is fragile for {_listed(fragile)}: it moves under {nudge}."
     curves = dict(zip(tree.pairs, tree.scores.tolist(), strict=True))
     if brief := [p for p, layer in layers.items() if layer + 1 < tree.n_layers and curves[p][layer + 1] >= tree.tau]:
         yield f"For {_listed(brief)} the score is no longer below τ one layer after the branch."
