@@ -128,7 +128,7 @@ def _same_kind_of_number(a: str, b: str) -> bool:
     return len(kinds) == 1 and not b.startswith("0") and regex.sub(r",|\.0+$", "", a) != b
 
 # %% ../../nbs/discover/words.ipynb #fe0f1455
-_NAME = r"\p{Lu}[\p{L}\p{M}]{1,24}"
+_NAME = r"(?!(?:Mrs?|Ms|Dr)\b)\p{Lu}[\p{L}\p{M}]{1,24}"
 _WORD = regex.compile(
     rf"(?<![\w/@\\<-]|\w['’.,:])(?:{_NAME}(?: {_NAME}){{0,3}}|[\p{{L}}\p{{M}}]{{1,25}}|[0-9]{{1,9}}(?:[.,][0-9]{{1,9}}){{0,3}})"
     r"(?![\w/@\\>-]|['’](?!s\b)\w|[.,:]\w)"

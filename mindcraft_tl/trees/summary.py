@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from mindcraft_tl.trees.tree import ConceptTree
 
 # %% ../../nbs/trees/summary.ipynb #1659b9d1
-MOST_NAMED = 4
+MOST_NAMED = 5
 
 
 def _listed(pairs: Sequence[str]) -> str:
     names = [f"“{printable(pair, 44)}”" for pair in pairs[:MOST_NAMED]]
     if len(pairs) > MOST_NAMED:
-        names.append(f"{len(pairs) - MOST_NAMED:,} more")
+        names[-1] = f"{len(pairs) - MOST_NAMED + 1:,} more"
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
 

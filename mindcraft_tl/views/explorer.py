@@ -15,16 +15,15 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 from markupsafe import Markup
+
+from .attention import attention_view
 from .branch import branch_markup
 from .livetree import ROW, TOP, WIDTH, prompt_markup, row_order, tree_markup
 from .markup import STYLE, pair_colour, template
-
-from .attention import attention_view
 from .text import printable
 
 if TYPE_CHECKING:
     from mindcraft_tl.discover.session import Session
-
     from mindcraft_tl.trees.swaps import Swap
     from mindcraft_tl.trees.tree import ConceptTree
 
@@ -214,7 +213,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
                     expected = isinstance(failure, ValueError | TypeError | OSError)
                     error = str(failure) if expected else f"{type(failure).__name__}: {failure}"
         finally:
-            self._log.outputs = ()
+            self._log.clear_output()
             for button in self._actions:
                 button.disabled = False
             self._show(error, tuple(str(warning.message) for warning in caught))

@@ -9,8 +9,8 @@ __all__ = ['ROW', 'TOP', 'LEFT', 'RIGHT', 'WIDTH', 'MOST_PAIRS', 'prompt_markup'
 from typing import TYPE_CHECKING
 
 from markupsafe import Markup
-from .markup import layer_scale, layer_ticks, template
 
+from .markup import layer_scale, layer_ticks, template
 from .text import branches, caption, caveats, printable
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def tree_markup(tree: "ConceptTree", selected: int | None = None, links: bool = 
         trunk=" ".join(f"{across},{down}" for across, down in corners),
         counts=counts,
         axis=layer_ticks(x=x, top=TOP - 8, bottom=bottom),
-        notes=[caption(tree), *notes],
+        notes=[caption(tree), *notes, "Click a branch to see it up close."],
         selected=selected,
         links=links,
         width=WIDTH,
