@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from timing import print_table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from browsing import chromium, jupyter_lab  # noqa: E402
+from browsing import chromium, jupyter_lab
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEXT = "The nurse gave the child a small dose of aspirin on Monday, and by evening the high fever was"
@@ -42,7 +42,9 @@ if __name__ == "__main__":
         for index, name in enumerate(("k", "τ")):
             handle = explorer.locator(".noUi-handle").nth(index)
             times = [handle.evaluate(STEP, key) for key in ["ArrowRight"] * 15 + ["ArrowLeft"] * 15]
-            rows.append({"slider": name, "median": f"{statistics.median(times):.0f} ms", "slowest": f"{max(times):.0f} ms"})
+            rows.append(
+                {"slider": name, "median": f"{statistics.median(times):.0f} ms", "slowest": f"{max(times):.0f} ms"}
+            )
         if screenshot:
             lab.page.set_viewport_size({"width": 1300, "height": 2400})
             explorer.get_by_role("button", name="Select aspirin/poison").click()
@@ -50,5 +52,7 @@ if __name__ == "__main__":
             lab.page.wait_for_timeout(3000)
             box, panels = explorer.bounding_box(), explorer.locator(".mc-panels").first.bounding_box()
             clip = {"x": box["x"] - 8, "y": box["y"] - 4, "width": box["width"] + 16}
-            lab.page.screenshot(path=screenshot, clip=clip | {"height": panels["y"] + panels["height"] - box["y"] + 370})
+            lab.page.screenshot(
+                path=screenshot, clip=clip | {"height": panels["y"] + panels["height"] - box["y"] + 370}
+            )
     print_table(rows)

@@ -26,7 +26,11 @@ def without_judge(text: str, n: int) -> list[Swap]:
 def _causal() -> tuple[Any, Any, torch.Tensor]:
     network = AutoModelForCausalLM.from_pretrained(CAUSAL, dtype=torch.float32)
     embeddings = network.get_input_embeddings().weight.detach()
-    return AutoTokenizer.from_pretrained(CAUSAL), network, torch.nn.functional.normalize(embeddings - embeddings.mean(0))
+    return (
+        AutoTokenizer.from_pretrained(CAUSAL),
+        network,
+        torch.nn.functional.normalize(embeddings - embeddings.mean(0)),
+    )
 
 
 def _best_causal(slot: Slot) -> tuple[float, str] | None:

@@ -45,7 +45,9 @@ class Tab:
 
 class Lab(Tab):
     def command(self, name, **arguments):
-        self.page.evaluate("async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, arguments])
+        self.page.evaluate(
+            "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, arguments]
+        )
 
     def python(self, expression):
         """The value of `expression` in the notebook's kernel, once all that was sent before it has been handled."""

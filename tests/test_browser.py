@@ -97,7 +97,9 @@ def test_an_error_keeps_what_was_typed(lab):
     expect(explorer.get_by_role("alert")).to_have_count(0)
     explorer.get_by_role("button", name="cold/hot ✕").click()
     expect(explorer.locator(".mc-branch")).to_have_count(4)
-    assert drawn_layers(explorer) == lab.python("second.tree.branch_layers") and "cold/hot" not in drawn_layers(explorer)
+    assert drawn_layers(explorer) == lab.python("second.tree.branch_layers") and "cold/hot" not in drawn_layers(
+        explorer
+    )
     assert explorer.locator(".mc-prompt").inner_text() == f"{TEXT} left"
 
 
@@ -124,7 +126,10 @@ def test_a_saved_tree_shows_the_branch_under_the_mouse(lab, gpt2):
 RECORD_CANVAS_TEXT = """() => {
     const fillText = CanvasRenderingContext2D.prototype.fillText;
     window.written = [];
-    CanvasRenderingContext2D.prototype.fillText = function (...args) { written.push(args[0]); fillText.apply(this, args) };
+    CanvasRenderingContext2D.prototype.fillText = function (...args) {
+        written.push(args[0]);
+        fillText.apply(this, args);
+    };
 }"""
 
 

@@ -183,7 +183,9 @@ def test_hooks_reach_the_tree_the_code_and_the_attention(model):
     explorer = mc.explore(model, TEXT, PAIRS, fwd_hooks=hooks)
     assert_consistent(explorer, model=model, fwd_hooks=hooks)
     prompt = explorer.tree.tokens[0]
-    assert not torch.allclose(attention_pattern(model, prompt, 2, hooks), attention_pattern(model, prompt, 2), atol=1e-3)
+    assert not torch.allclose(
+        attention_pattern(model, prompt, 2, hooks), attention_pattern(model, prompt, 2), atol=1e-3
+    )
     assert not any(point.fwd_hooks for point in model.hook_dict.values())
 
 

@@ -26,8 +26,8 @@ def test_the_summary_states_the_branches_and_each_caveat_that_applies(tree):
     assert with_scores(tree, curves, distances=[0, 2, 9, 5, 3]).summary().split(". ") == [
         "openai-community/gpt2 separates 4 of 5 pairs within its 4 layers (method raw, τ = 0.9)",
         "The first branch is at layer 0, for “cook/thief”, and the last at layer 3, for “Monday/Friday”",
-        "The score never falls below τ for “$5/$500”, which does not show that the model ignores the swap",
-        "For “cook/thief” the prompts end in different tokens, so they differ from layer 0 by construction",
+        "The score never falls below τ for “$5/$500”, which does not prove that the model ignores it",
+        "For “cook/thief” the prompts end in different tokens, so they differ trivially from layer 0",
         "The result is fragile for “soup/beer”: it moves under a small change of τ",
         "For “cold/hot” the score is no longer below τ one layer after the branch",
         # The ranks differ by 0, 0, 1 and 1: 1 - 6 * 2 / (4 * 15).

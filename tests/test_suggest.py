@@ -50,7 +50,7 @@ def test_a_replacement_agrees_with_its_word(word, admitted, refused):
     assert [each for each in f"{admitted} {refused}".split() if place.admits(each)] == admitted.split()
 
 
-@given(st.lists(st.sampled_from([*"cat Cat New York 3.5 an é 猫 😀 - ' . <mask>".split(), " ", " ", "\n", "x" * 99])))
+@given(st.lists(st.sampled_from(["cat", "Cat", "New", "York", "3.5", "an", "<mask>", "x" * 99, *"é猫😀-'.  \n"])))
 def test_a_slot_is_exactly_what_its_swap_replaces(parts):
     text = "".join(parts)
     for each in find_slots(text, 18):
@@ -89,7 +89,7 @@ def suggested():
 def test_suggestions_change_the_meaning(suggested):
     replacements = {swap.word: swap.replacement for swap in suggested}
     assert len(replacements) == 6
-    assert replacements["Monday"].endswith("day") and replacements["three"] in "two four five six seven eight".split()
+    assert replacements["Monday"].endswith("day") and replacements["three"] in ("two", "four", "five", "six")
     assert replacements.get("rich") != "wealthy" and replacements.get("sold", "bought") in ("bought", "stole", "lent")
 
 
@@ -102,7 +102,7 @@ def test_pairs_left_out_are_suggested_and_do_not_depend_on_the_model_or_the_seed
 
 
 def test_special_tokens_in_the_text_are_text(gpt2):
-    text = 'She typed <mask> and </s> and <pad> at home on Monday morning'
+    text = "She typed <mask> and </s> and <pad> at home on Monday morning"
     assert len(encoders.fill_blanks([text.split("Monday")])) == 1
     assert encoders.vocabulary().encode("<mask>") != [50264]
     assert "Monday" in [swap.word for swap in mc.suggest_pairs(gpt2, text)]

@@ -12,8 +12,6 @@ from functools import partial
 from typing import Any
 
 from .session import Session, Workbench
-from ..views.explorer import Explorer
-
 from .suggest import choose_llm, suggest_pairs
 from ..model.architecture import Model, check_model, shape_of
 from ..model.hooks import Hook, check_hooks
@@ -21,6 +19,7 @@ from ..trees.scores import choose_scoring
 from ..trees.storage import PathLike
 from ..trees.swaps import Pairs, parse_pairs
 from ..trees.tree import ConceptTree
+from ..views.explorer import Explorer
 
 # %% ../../nbs/discover/explore.ipynb #3e2ea2ec
 def explore(

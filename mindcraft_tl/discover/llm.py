@@ -21,8 +21,8 @@ from ..views.text import printable
 # %% ../../nbs/discover/llm.ipynb #76119edf
 Ask: TypeAlias = Callable[[str], str]
 
-WORDS_PROMPT = """We will change one word of a text at a time, to see how its meaning shifts. Pick up to {n} words that \
-carry its meaning: nouns, verbs, adjectives, names or numbers. Copy each exactly. Reply with one line of words \
+WORDS_PROMPT = """We will change one word of a text at a time, to see how its meaning shifts. Pick up to {n} words \
+that carry its meaning: nouns, verbs, adjectives, names or numbers. Copy each exactly. Reply with one line of words \
 separated by commas, and nothing else.
 
 Text: The tired pilot landed in Oslo after nine hours.

@@ -10,7 +10,6 @@ from typing import Any
 
 from .endpoint import Endpoint, client_for
 from .llm import Ask, suggest_with_llm
-
 from .local import suggest_locally
 from ..model.architecture import Model, check_model, whole_number
 from ..model.prompts import check_text, tokenize

@@ -130,7 +130,8 @@ def _same_kind_of_number(a: str, b: str) -> bool:
 # %% ../../nbs/discover/words.ipynb #fe0f1455
 _NAME = r"(?!(?:Mrs?|Ms|Dr)\b)\p{Lu}[\p{L}\p{M}]{1,24}"
 _WORD = regex.compile(
-    rf"(?<![\w/@\\<-]|\w['’.,:])(?:{_NAME}(?: {_NAME}){{0,3}}|[\p{{L}}\p{{M}}]{{1,25}}|[0-9]{{1,9}}(?:[.,][0-9]{{1,9}}){{0,3}})"
+    r"(?<![\w/@\\<-]|\w['’.,:])"
+    rf"(?:{_NAME}(?: {_NAME}){{0,3}}|[\p{{L}}\p{{M}}]{{1,25}}|[0-9]{{1,9}}(?:[.,][0-9]{{1,9}}){{0,3}})"
     r"(?![\w/@\\>-]|['’](?!s\b)\w|[.,:]\w)"
 )
 _SENTENCE_START = regex.compile(r"(?<=(?:^|(?<!\b(?:Mrs?|Ms|Dr|St))[.!?:]\W|[\n\"“])\W{0,8})")

@@ -45,13 +45,13 @@ def _findings(tree: "ConceptTree") -> Iterator[str]:
         else:
             yield f"The first branch is at layer {first}, for {earliest}, and the last at layer {last}, for {latest}."
     if never := [pair for pair in tree.pairs if pair not in layers]:
-        yield f"The score never falls below τ for {_listed(never)}, which does not show that the model ignores the swap."
+        yield f"The score never falls below τ for {_listed(never)}, which does not prove that the model ignores it."
 
 # %% ../../nbs/trees/summary.ipynb #3ded8e7d
 def _caveats(tree: "ConceptTree") -> Iterator[str]:
     layers, distances = _branching(tree), tree.distances_from_end
     if trivial := [pair for pair, distance in distances.items() if distance == 0]:
-        yield f"For {_listed(trivial)} the prompts end in different tokens, so they differ from layer 0 by construction."
+        yield f"For {_listed(trivial)} the prompts end in different tokens, so they differ trivially from layer 0."
     if fragile := [pair for pair, moves in tree.fragile.items() if moves]:
         nudge = "k ± 1 or a small change of τ" if tree.method == "paper" else "a small change of τ"
         yield f"The result is fragile for {_listed(fragile)}: it moves under {nudge}."

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 from matplotlib import colormaps
+
 from .markup import Scale, layer_scale, layer_ticks, template
 
 if TYPE_CHECKING:
     from mindcraft_tl.trees.drivers import Drivers
-
     from mindcraft_tl.trees.tree import ConceptTree
 
 # %% ../../nbs/views/branch.ipynb #e1f4faa9
@@ -37,7 +37,8 @@ _curve = template("""
 <title>layer {{ loop.index0 }}: {{ "%.5f" | format(score) }}</title></circle>
 {% endfor %}
 </g></svg>
-<p class="mc-muted">The dashed line is τ = {{ tau }}.{% if layer is not none %} The ring is the branch.{% endif %}</p>""")
+<p class="mc-muted">The dashed line is τ = {{ tau }}.
+{% if layer is not none %}The ring is the branch.{% endif %}</p>""")
 
 
 def curve_markup(tree: "ConceptTree", index: int) -> Markup:

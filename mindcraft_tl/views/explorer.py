@@ -136,7 +136,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         self._session = session
         self._text = widgets.Textarea(session.tree.text, rows=2, placeholder="text", layout={"width": "auto"})
         self._typed = widgets.Text(placeholder="word/replacement", layout={"width": "220px"})
-        self._typed.on_msg(lambda _, content, __: content.get("event") == "submit" and self._add())
+        self._typed.on_msg(lambda _, content, __: self._add() if content.get("event") == "submit" else None)
         self._actions = [
             _button("Add pair", self._add),
             _button("Suggest pairs", lambda: self._edit("Suggesting pairs", session.suggest)),
@@ -211,7 +211,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
                     error = ""
                 except Exception as failure:  # raised from a callback, it would reach only Jupyter's log
                     expected = isinstance(failure, ValueError | TypeError | OSError)
-                    error = str(failure) if expected else f"{type(failure).__name__}: {failure}"
+                    error = str(failure) if expected and str(failure) else f"{type(failure).__name__}: {failure}"
         finally:
             self._log.clear_output()
             for button in self._actions:

@@ -73,9 +73,8 @@ section { margin-bottom: 20px; break-inside: avoid } section:target { outline: 2
 <h2>Summary</h2><p id="summary">{{ summary }}</p>
 <h2>Scores</h2>{{ curves }}<div id="pairs">{{ pairs }}</div>
 <h2>Evidence</h2>
-{% for name, text, picture, table in evidence %}
-<section class="mc-evidence"><h3>{{ name }}</h3>{{ picture }}{% if text %}<pre>{{ text }}</pre>{% endif %}
-<details><summary>The numbers</summary>{{ table }}</details></section>
+{% for name, picture, table in evidence %}
+<section class="mc-evidence"><h3>{{ name }}</h3>{{ picture }}{{ table }}</section>
 {% else %}
 <p>None was computed: nothing here tests whether these branches are stable, specific or causal.</p>
 {% endfor %}
@@ -91,10 +90,9 @@ section { margin-bottom: 20px; break-inside: avoid } section:target { outline: 2
 """)
 
 
-def _evidence_section(result: Any) -> tuple[str, str, Markup, Markup]:
+def _evidence_section(result: Any) -> tuple[str, Markup, Markup]:
     name = regex.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(result).__name__).capitalize()
-    text = "" if type(result).__repr__ is object.__repr__ else repr(result)
-    return name, text, picture_markup(result.plot(), name), table_markup(result.to_frame())
+    return name, picture_markup(result.plot(), name), table_markup(result.to_frame())
 
 
 def report_page(tree: "ConceptTree", drivers: Sequence["Drivers"], evidence: Sequence[Any]) -> str:
