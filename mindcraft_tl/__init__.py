@@ -8,6 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .discover.explore import explore
+    from .discover.suggest import suggest_pairs
     from .evidence.additivity import additivity
     from .evidence.causal import causal_check
     from .evidence.comparison import compare, sweep
@@ -40,6 +42,7 @@ __all__ = [
     "concept_tree",
     "controls",
     "embedding_distance",
+    "explore",
     "highlight",
     "load",
     "probe_check",
@@ -47,6 +50,7 @@ __all__ = [
     "sharpness",
     "stability",
     "steering_check",
+    "suggest_pairs",
     "sweep",
     "value_spectrum",
 ]
@@ -64,6 +68,7 @@ _HOMES = {
     "concept_tree": "trees.build",
     "controls": "evidence.controls",
     "embedding_distance": "evidence.relations",
+    "explore": "discover.explore",
     "highlight": "evidence.highlight",
     "load": "model.loading",
     "probe_check": "evidence.probe",
@@ -71,6 +76,7 @@ _HOMES = {
     "sharpness": "evidence.relations",
     "stability": "evidence.stability",
     "steering_check": "evidence.steering",
+    "suggest_pairs": "discover.suggest",
     "sweep": "evidence.comparison",
     "value_spectrum": "model.spectra",
 }

@@ -9,6 +9,7 @@ __all__ = ['DEFAULT_MODEL', 'FIGURE_FORMATS', 'ModelName', 'Dtype', 'Device', 'R
 import json
 import os
 import sys
+import textwrap
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -50,14 +51,24 @@ def _check_tree(text: str, pairs: list[str], method: str, k: int, tau: float | N
     from mindcraft_tl.trees.scores import choose_scoring
     from mindcraft_tl.trees.swaps import counterfactuals, parse_pairs
 
-    counterfactuals(check_text(text), parse_pairs(pairs))
+    counterfactuals(check_text(text), parse_pairs(pairs) if pairs else [])
     choose_scoring(method, k, tau, rank=None)
+
+
+def _check_llm(pairs: list[str], llm: str | None, llm_model: str | None) -> None:
+    from mindcraft_tl.discover.suggest import choose_llm
+
+    if pairs and llm is not None:
+        raise ValueError("--llm suggests pairs, but pairs were given. Leave out one or the other.")
+    choose_llm(llm, llm_model)
 
 # %% ../nbs/cli.ipynb #c13fd0ab
 @app.command()
 def tree(
     text: Annotated[str, typer.Argument(metavar="TEXT", help="The prompt.")],
-    pairs: Annotated[list[str] | None, typer.Argument(metavar="[PAIR...]", help="Each as word/replacement.")] = None,
+    pairs: Annotated[
+        list[str] | None, typer.Argument(metavar="[PAIR...]", help="Each as word/replacement. By default suggested.")
+    ] = None,
     model: ModelName = DEFAULT_MODEL,
     method: Annotated[str, typer.Option(help="paper, raw or stable.")] = "paper",
     k: Annotated[int, typer.Option("--k", "-k", help="Components that the paper's method keeps.")] = 10,
@@ -72,18 +83,30 @@ def tree(
     as_json: AsJson = False,
     save: Annotated[Path | None, typer.Option(help="Save the tree, for ConceptTree.load.")] = None,
     figure: Annotated[Path | None, typer.Option(help="Draw the tree to a .png, .svg or .pdf file.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Write a self-contained HTML report.")] = None,
+    llm: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Suggest pairs with an OpenAI-compatible endpoint. Key: MINDCRAFT_LLM_KEY."),
+    ] = None,
+    llm_model: Annotated[str | None, typer.Option(help="The model on that endpoint, if it has several.")] = None,
 ) -> None:
     """Find the layer at which each swap separates from TEXT."""
     pairs = pairs or []
     _check_tree(text, pairs, method, k, tau)
-    _check_outputs(figure, save)
+    _check_llm(pairs, llm, llm_model)
+    _check_outputs(figure, save, report)
     loaded = mc.load(model, dtype, device, trust_remote_code=trust_remote_code)
-    result = mc.concept_tree(loaded, text, pairs, method, k, tau, prepend_bos=bos, chat=chat)
+    chosen = mc.suggest_pairs(loaded, text, llm=llm, llm_model=llm_model) if llm else pairs or None
+    result = mc.concept_tree(loaded, text, chosen, method, k, tau, prepend_bos=bos, chat=chat)
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+    if not (pairs or as_json):
+        print(f"\n{textwrap.fill(result.summary(), 100, break_long_words=False, break_on_hyphens=False)}")
     if save:
         result.save(save)
     if figure:
         result.plot().savefig(figure.expanduser(), dpi=200)
+    if report:
+        result.report(report)
 
 # %% ../nbs/cli.ipynb #66599e6b
 def _say(kind: str, message: object) -> None:

@@ -8,7 +8,6 @@ import sys
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-import nbformat
 from servers import PATIENCE, free_port, serving
 
 CHROMIUM = os.environ.get("MINDCRAFT_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
@@ -79,6 +78,8 @@ class Lab(Tab):
 @contextmanager
 def jupyter_lab(browser, folder, cells, **options):
     """A `Lab` in which a notebook of `cells` has been run."""
+    import nbformat
+
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, folder / "explore.ipynb")

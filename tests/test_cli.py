@@ -28,6 +28,14 @@ def test_tree(capsys, tiny_folder, tmp_path):
     assert str(folder.parent) not in out
 
 
+def test_from_bare_text_to_a_summary_and_a_report(capsys, tiny_folder, tmp_path):
+    files = ["--save", tmp_path / "a.mctree", "--report", tmp_path / "a.html"]
+    code, out, _ = run(capsys, "tree", TEXT, "--model", tiny_folder("llama"), *files)
+    tree = mc.ConceptTree.load(tmp_path / "a.mctree")
+    assert code == 0 and len(tree.pairs) >= 4 and out.split() == f"{tree} {tree.summary()}".split()
+    assert (tmp_path / "a.html").read_text().count('class="mc-branch"') == len(tree.pairs)
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -37,6 +45,9 @@ def test_tree(capsys, tiny_folder, tmp_path):
         (["old/new", "--figure", "tree.docx"], ".png, .svg, .pdf"),
         (["old/new", "--save", "no/such/folder/a"], "folder does not exist"),
         (["old/new", "--save", "a.png", "--figure", "a.png"], "same file name"),
+        (["old/new", "--report", "no/such/folder/a.html"], "folder does not exist"),
+        (["old/new", "--llm", "http://127.0.0.1/v1"], "pairs were given"),
+        (["--llm", "gpt-4o"], "not a URL"),
         (["old/new"], "Cannot find or read the model"),
     ],
 )

@@ -13,6 +13,7 @@ from huggingface_hub import snapshot_download
 from servers import free_port, serving
 
 import mindcraft_tl as mc
+from mindcraft_tl.cli import main
 from mindcraft_tl.discover import endpoint
 
 TEXT = "The rich farmer drove 1,200 km/h to New York {x} on Monday"
@@ -161,6 +162,14 @@ def test_failures_are_bounded_and_never_show_the_key(gpt2, stub, capfd, answer, 
         suggest(gpt2, stub.url, llm_model="m")
     assert len(stub.seen) == requests
     assert KEY not in "".join([*traceback.format_exception(raised.value), *capfd.readouterr()])
+
+
+def test_the_command_line_reports_a_refusal_in_one_line(stub, tiny_folder, capsys):
+    stub.script = [(401, f"wrong\nkey {KEY}")]
+    with pytest.raises(SystemExit, match="2"):
+        main(["tree", TEXT, "--model", str(tiny_folder("gpt2")), "--llm", stub.url, "--llm-model", "m"])
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert last.startswith("error: The endpoint at 127.0.0.1") and KEY not in last and stub.seen[0][1]["model"] == "m"
 
 
 def test_a_time_out(gpt2, stub, monkeypatch):

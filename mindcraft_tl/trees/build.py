@@ -8,6 +8,7 @@ __all__ = ['concept_tree']
 # %% ../../nbs/trees/build.ipynb #9e127aa9
 from collections.abc import Iterable
 
+from ..discover.suggest import suggest_pairs
 from ..model.architecture import Model, check_model, shape_of
 from ..model.hooks import Hook, check_hooks
 from ..model.prompts import check_text, tokenize
@@ -21,7 +22,7 @@ from .tree import ConceptTree, record_run
 def concept_tree(
     model: Model,
     text: str,
-    pairs: Pairs,
+    pairs: Pairs | None = None,
     method: str = "paper",
     k: int = 10,
     tau: float | None = None,
@@ -31,14 +32,15 @@ def concept_tree(
 ) -> ConceptTree:
     """The layer at which `model` separates `text` from the text that each of `pairs` makes of it.
 
-    A pair is `"word/replacement"`, `(word, replacement)` or a `Swap`. `tau=None` is the method's default, and
-    `prepend_bos=None` the model's. `chat=True` wraps each text as a user's turn. `fwd_hooks`, and hooks already on the
-    model, act as in `run_with_hooks` on each prompt.
+    A pair is `"word/replacement"`, `(word, replacement)` or a `Swap`; left out, the pairs come from `suggest_pairs`.
+    `tau=None` is the method's default, and `prepend_bos=None` the model's. `chat=True` wraps each text as a user's
+    turn. `fwd_hooks`, and hooks already on the model, act as in `run_with_hooks` on each prompt.
     """
     check_model(model)
-    text, swaps, hooks = check_text(text), parse_pairs(pairs), check_hooks(model, fwd_hooks)
+    text, hooks = check_text(text), check_hooks(model, fwd_hooks)
     scoring = choose_scoring(method, k, tau, shape_of(model).rank)
     tokenize(model, [text], None if chat else prepend_bos, chat)  # refuse a long text before copying it for each pair
+    swaps = parse_pairs(suggest_pairs(model, text) if pairs is None else pairs)
     prompts = tokenize(model, [text, *counterfactuals(text, swaps)], prepend_bos, chat)
     for swap, tokens in zip(swaps, prompts[1:], strict=True):
         if tokens == prompts[0]:

@@ -6,9 +6,10 @@
 __all__ = ['KIND', 'VERSION', 'Run', 'record_run', 'ConceptTree']
 
 # %% ../../nbs/trees/tree.ipynb #9da349db
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from types import EllipsisType
 from typing import Any
 
@@ -25,8 +26,10 @@ from ..model.packing import shared_prefix
 from ..model.prompts import Tokens, starts_with_bos
 from ..model.weights import Provenance
 from .paths import Trace
+from .report import write_report
 from .scores import Scoring, choose_scoring, first_below, nearby
 from .storage import PathLike, damaged, read_result, write_result
+from .summary import summarise
 from .swaps import Swap, name_pairs
 from ..views import curves, text, tree
 from ..views.canvas import picture_and_text
@@ -167,6 +170,14 @@ class ConceptTree:
     def plot_heads(self, pair: str | Swap | tuple[str, str]) -> Figure:
         """One pair's score by layer and key/value head."""
         return curves.draw_heads(self, self._index(pair))
+
+    def summary(self) -> str:
+        """A few plain sentences computed from the scores, with the caveats that apply."""
+        return summarise(self)
+
+    def report(self, path: PathLike, evidence: Iterable[Any] = ()) -> Path:
+        """Write one self-contained HTML file. `evidence` holds results about this tree, such as `stability` gives."""
+        return write_report(self, path, evidence)
 
     def save(self, path: PathLike) -> None:
         record = TypeAdapter(_Record).dump_json(self._record()).decode()
