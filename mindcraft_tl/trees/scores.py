@@ -32,7 +32,7 @@ def keep_largest(paths: Float[Tensor, "*batch component"], k: int) -> Float[Tens
     return torch.zeros_like(paths).scatter(-1, largest, paths.gather(-1, largest))
 
 # %% ../../nbs/trees/scores.ipynb #55cb99e2
-DEFAULT_TAU = {"paper": 0.9, "raw": 0.99, "stable": 0.994}
+DEFAULT_TAU = {"paper": 0.9, "raw": 0.99, "stable": 0.993}
 
 
 @dataclass(frozen=True)

@@ -55,13 +55,14 @@ def ring(axes: Axes, layer: int | None, curve: Sequence[float], index: int) -> N
 # %% ../../nbs/views/curves.ipynb #bbba7db1
 @drawing
 def draw_scores(tree: "ConceptTree") -> Figure:
-    figure = figure_with_legend(5.2, 3.2, f"{caption(tree)}\nA ring marks each branching layer.", tree.pairs)
+    figure = figure_with_legend(
+        5.2, 3.2, f"{caption(tree)}\nThe dashed line is τ, and a ring marks each branching layer.", tree.pairs
+    )
     axes = figure.subplots()
     for index, (curve, layer) in enumerate(zip(tree.scores.tolist(), tree.branch_layers.values(), strict=True)):
         axes.plot(curve, linewidth=1.2, **pair_style(index))
         ring(axes, layer, curve, index)
     axes.axhline(tree.tau, color=INK, linestyle="--", linewidth=1, gid="tau")
-    axes.annotate(f"τ = {tree.tau}", (-0.5, tree.tau), (3, -11), textcoords="offset points", color=INK)
     layer_axis(axes, tree.n_layers)
     axes.set_ylabel("separation score (cosine)")
     axes.ticklabel_format(axis="y", useOffset=False)
