@@ -11,6 +11,14 @@ settings.register_profile("quick", derandomize=True, max_examples=100, deadline=
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_spectra_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("cache")
+        patch.setattr("mindcraft_tl.model.spectra.user_cache_path", lambda name: folder / name)
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(__file__).parents[2] / "shared"

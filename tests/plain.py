@@ -17,7 +17,7 @@ def value_projections(hf):
     if config.model_type == "phi3":
         width = config.num_key_value_heads * config.hidden_size // config.num_attention_heads
         return [(block.self_attn.qkv_proj, np.arange(-width, 0)) for block in hf.model.layers]
-    return [(block.self_attn.v_proj, slice(None)) for block in hf.model.layers]
+    return [(block.self_attn.v_proj, slice(None)) for block in hf.model.layers if hasattr(block, "self_attn")]
 
 
 def value_matrices(hf):

@@ -104,6 +104,26 @@ def test_real_hooked(name):
     assert_matches_plain(model, name, "packed")
 
 
+@pytest.mark.parametrize(
+    "name", [name for name, (kind, _) in tiny.ARCHITECTURES.items() if name in (kind, "neox", "gemma3")]
+)
+def test_a_prefix_carried_between_chunks(name, tiny_folder, monkeypatch):
+    monkeypatch.setattr(layouts, "TOKEN_BUDGET", 10)
+    layout = "batched" if name == "bloom" else "packed"
+    assert_matches_plain(mc.load(tiny_folder(name), device="cpu"), tiny_folder(name), layout)
+
+
+@pytest.mark.parametrize("budget", [1, 40, 512])
+def test_each_distinct_token_is_computed_once(budget, tiny_folder, monkeypatch):
+    model, counts = mc.load(tiny_folder("llama"), device="cpu"), []
+    embed = model.original_model.get_input_embeddings()
+    forward = embed.forward
+    monkeypatch.setitem(vars(embed), "forward", lambda tokens: counts.append(tokens.numel()) or forward(tokens))
+    monkeypatch.setattr(layouts, "TOKEN_BUDGET", budget)
+    tree = mc.concept_tree(model, "So it goes. " * 16 + TEXT, {word: "x" for word in ("old", "pilot", "north", "dawn")})
+    assert sum(counts) == len({tokens[: end + 1] for tokens in tree.tokens for end in range(len(tokens))})
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mistral-window"])
 def test_chunks_change_nothing(name, load_tiny, monkeypatch):
     model = load_tiny(name)

@@ -30,6 +30,13 @@ ARCHITECTURES = {
     "phi3": ("phi3", GROUPED),
     "bloom": ("bloom", {}),
 }
+HYBRIDS = {  # with attention in layers 1 and 3
+    "lfm2": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"] * 2}),
+    "jamba": (
+        "jamba",
+        GROUPED | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    ),
+}
 
 
 def tokenizer():
@@ -42,7 +49,7 @@ def tokenizer():
 
 def save_model(name, folder):
     """Write the model to `folder`. Biases and norms are random too, so that leaving one out shows."""
-    model_type, settings = ARCHITECTURES[name]
+    model_type, settings = (ARCHITECTURES | HYBRIDS)[name]
     common = {"vocab_size": 264, "hidden_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4}
     special = {"max_position_embeddings": 256, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     torch.manual_seed(0)

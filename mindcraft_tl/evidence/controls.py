@@ -79,9 +79,13 @@ def _control_words(
 
 # %% ../../nbs/evidence/controls.ipynb #fa5e7a1d
 def _random_basis_layers(model: Model, tree: ConceptTree, count: int, seed: int) -> list[Layers]:
-    spectra = [layer_spectra(model, layer)[0] for layer in range(tree.n_layers)]
-    values, weights = tree._trace.values.flatten(2), torch.stack([spectrum.values for spectrum in spectra])
-    coordinates = torch.stack([values[:, layer] @ spectrum.vectors for layer, spectrum in enumerate(spectra)], dim=1)
+    coordinates, weights = tree._trace.paths.clone(), tree._trace.paths[0].clone()
+    for layer in tree.attention_layers:
+        spectrum = layer_spectra(model, layer)[0]
+        coordinates[:, layer], weights[layer] = (
+            tree._trace.values[:, layer].flatten(1) @ spectrum.vectors,
+            spectrum.values,
+        )
     rotations, draws = ortho_group(tree._rank, seed=seed), []
     for _ in range(count):
         paths = coordinates @ torch.from_numpy(rotations.rvs()).float() * weights

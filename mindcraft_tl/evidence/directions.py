@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..model.architecture import Model, check_model, whole_number
-from ..model.capture import capture, layer_hooks, stack_values
+from ..model.capture import attention_hooks, capture, layer_hooks, stack_values
 from ..model.hooks import Hook, check_hooks
 from ..model.prompts import Tokens, check_text, tokenize
 from ..model.readout import SPACES
@@ -65,9 +65,9 @@ def read_spaces(
     model: Model, prompts: Sequence[Tokens], hooks: Sequence[Hook]
 ) -> dict[str, Float[Tensor, "prompt layer ..."]]:
     """The last token in each of the two spaces, from one pass."""
-    names = {space: layer_hooks(model, hook) for space, hook in SPACES.items()}
-    captured = capture(model, prompts, [*names["residual"], *names["value"]], hooks)
-    residual = torch.stack([captured[name] for name in names["residual"]], dim=1)
+    streams = layer_hooks(model, SPACES["residual"])
+    captured = capture(model, prompts, [*streams, *attention_hooks(model, "hook_v")], hooks)
+    residual = torch.stack([captured[name] for name in streams], dim=1)
     return {"residual": residual, "value": stack_values(model, captured)}
 
 
@@ -105,6 +105,8 @@ class Direction(Result):
     def _hook(self, layer: int, space: str, pos: int | slice, edit: Callable[[Tensor, Tensor], Tensor]) -> Hook:
         layer = whole_number("layer", layer, 0, len(self.residual) - 1)
         vector = getattr(self, check_space(space))[layer]
+        if vector.isnan().any():
+            raise ValueError(f"Layer {layer} has no attention, so no value space. Use space='residual'.")
 
         def apply(activation: Tensor, hook: object) -> Tensor:
             if activation.shape[2:] != vector.shape:

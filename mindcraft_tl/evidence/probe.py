@@ -37,7 +37,7 @@ def held_out_accuracy(
     mean_a, mean_b = ((side.sum(0) - side) / (len(side) - 1) for side in (a, b))
     direction, middle = mean_b - mean_a, (mean_a + mean_b) / 2
     says_b = [((side - middle) * direction).sum(-1) > 0 for side in (a, b)]
-    return torch.cat([~says_b[0], says_b[1]]).float().mean(0)
+    return torch.cat([~says_b[0], says_b[1]]).float().mean(0).masked_fill(a[0, :, 0].isnan(), torch.nan)
 
 # %% ../../nbs/evidence/probe.ipynb #4da9a160
 MIN_CONTEXTS, LEVEL = 4, 0.9

@@ -103,7 +103,7 @@ def embedding_distance(model: Model, trees: Trees, *, fwd_hooks: Iterable[Hook] 
 
 # %% ../../nbs/evidence/relations.ipynb #61917fa5
 def largest_step_share(scores: Float[Tensor, "pair layer"]) -> Float[Tensor, " pair"]:
-    steps = -torch.diff(scores.cummin(-1).values, prepend=torch.ones_like(scores[:, :1]))
+    steps = -torch.diff(scores.nan_to_num(1).cummin(-1).values, prepend=torch.ones_like(scores[:, :1]))
     return (steps.amax(-1) / steps.sum(-1)).nan_to_num(0)  # a score that never falls has no sharpness
 
 

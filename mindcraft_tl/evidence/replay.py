@@ -41,7 +41,7 @@ def check_source(model: Model, tree: ConceptTree) -> None:
     check_model(model)
     made_by, given = check_tree(tree).provenance, provenance(model)
     if (
-        made_by.dtype != given.dtype
+        (made_by.dtype, made_by.quantisation) != (given.dtype, given.quantisation)
         or len(model.blocks) != tree.n_layers
         or prompts_like(model, tree, [tree.text]) != [tree.tokens[0]]
     ):
@@ -57,8 +57,8 @@ def replay(model: Model, tree: ConceptTree, fwd_hooks: Iterable[Hook]) -> list[H
     hooks = check_hooks(model, fwd_hooks)
     if tree.run.hooked and not (hooks or has_user_hooks(model)):
         raise ValueError("The tree was made with hooks. Pass the same fwd_hooks here, or put them back on the model.")
-    then, now = tree._trace.values[0], capture_values(model, tree.tokens[:1], hooks)[0]
-    tolerance = 0.1 if tree.provenance.dtype.endswith("16") else 2e-3
+    then, now = tree._trace.values[0].nan_to_num(), capture_values(model, tree.tokens[:1], hooks)[0].nan_to_num()
+    tolerance = 0.1 if tree.provenance.dtype.endswith("16") or tree.provenance.quantisation else 2e-3
     if then.shape != now.shape or (now - then).norm() > tolerance * then.norm():
         raise ValueError(
             "This model does not reproduce the tree: its weights or hooks differ from those that made it. "

@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from .architecture import Model, hf_config, is_bridge
+from .architecture import Model, dtype_of, hf_config, is_bridge
 from .hooks import Hook, has_user_hooks
 from .packing import Trie, pack
 from .prompts import Tokens
@@ -58,15 +58,25 @@ def choose_layout(model: Model, prompts: Sequence[Tokens], fwd_hooks: Sequence[H
     return "packed" if max(map(len, prompts)) <= packing_limit(model) else "batched"
 
 # %% ../../nbs/model/layouts.ipynb #b82c9136
-def _run_trie(model: Model, trie: Trie, hooks: Sequence[Hook]) -> Any:
-    device = model.cfg.device
-    tokens, positions = torch.tensor([trie.tokens], device=device), torch.tensor(trie.positions, device=device)
-    hidden = ~trie.visible().to(device)
+def _inherit(past: Any, trie: Trie) -> Any:
+    """A key/value cache for `trie`, begun with what it shares with the trie that filled `past`."""
+    from transformers import DynamicCache
+
+    cache, nodes = DynamicCache(), trie.inherited
+    for index, layer in enumerate(past.layers if nodes else ()):
+        cache.update(layer.keys[:, :, nodes], layer.values[:, :, nodes], index)
+    return cache
+
+
+def _run_trie(model: Model, trie: Trie, past: Any, hooks: Sequence[Hook]) -> Any:
+    device, known = model.cfg.device, 0 if past is None else past.get_seq_length()
+    tokens = torch.tensor([trie.tokens[known:]], device=device)
+    positions, hidden = torch.tensor(trie.positions[known:], device=device), ~trie.visible()[known:].to(device)
     if is_bridge(model):
-        dtype = model.W_E.dtype
-        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min)
+        dtype = dtype_of(model)
+        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min)[None, None]
         with model.hooks(fwd_hooks=hooks):
-            return model(tokens, attention_mask=mask[None, None], position_ids=positions[None], use_cache=False)
+            return model(tokens, attention_mask=mask, position_ids=positions[None], past_key_values=past)
 
     def hide(scores: Float[Tensor, "batch head query key"], hook: object) -> Tensor:
         return scores.masked_fill(hidden.to(scores.device), -torch.inf)
@@ -91,17 +101,20 @@ class Pass:
     run: Callable[[Sequence[Hook]], Any]  # hooks in, logits out
 
 
-def passes(model: Model, prompts: Sequence[Tokens], layout: Layout) -> Iterator[Pass]:
+def passes(model: Model, prompts: Sequence[Tokens], layout: Layout, shrink: int = 1) -> Iterator[Pass]:
+    """Passes of at most `TOKEN_BUDGET // shrink` tokens beyond one prompt. Run each once, before taking the next."""
+    budget, past = TOKEN_BUDGET // shrink, None
     if layout == "packed":
-        for trie in pack(prompts, TOKEN_BUDGET, packing_limit(model)):
-            last = torch.tensor([path[-1] for path in trie.paths])
-            yield Pass(trie.prompts, (torch.zeros_like(last), last), partial(_run_trie, model, trie))
+        for trie in pack(prompts, budget, packing_limit(model)):
+            past = _inherit(past, trie) if is_bridge(model) else None
+            last = torch.tensor([path[-1] for path in trie.paths]) - len(trie.tokens)  # the start may be cached
+            yield Pass(trie.prompts, (torch.zeros_like(last), last), partial(_run_trie, model, trie, past))
         return
     order = list(range(len(prompts)))
     if layout == "batched":
         order.sort(key=lambda index: len(prompts[index]))
     for length, same_length in groupby(order, key=lambda index: len(prompts[index])):
-        group, size = list(same_length), 1 if layout == "single" else max(1, TOKEN_BUDGET // length)
+        group, size = list(same_length), 1 if layout == "single" else max(1, budget // length)
         for start in range(0, len(group), size):
             chunk = group[start : start + size]
             ends = torch.arange(len(chunk)), torch.full((len(chunk),), length - 1)

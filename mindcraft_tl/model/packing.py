@@ -27,11 +27,12 @@ class Trie:
     positions: list[int] = field(default_factory=list)
     paths: list[list[int]] = field(default_factory=list)  # each prompt's nodes
     prompts: list[int] = field(default_factory=list)  # each prompt's index in the caller's list
+    inherited: list[int] = field(default_factory=list)  # where its first nodes stood in the trie before
 
     def add(self, index: int, prompt: Tokens, shared: int) -> None:
         """Add a prompt whose first `shared` tokens are those of the prompt added before it."""
-        inherited = self.paths[-1][:shared] if shared else []
-        self.paths.append([*inherited, *range(len(self.tokens), len(self.tokens) + len(prompt) - shared)])
+        ancestors = self.paths[-1][:shared] if shared else []
+        self.paths.append([*ancestors, *range(len(self.tokens), len(self.tokens) + len(prompt) - shared)])
         self.prompts.append(index)
         self.tokens.extend(prompt[shared:])
         self.positions.extend(range(shared, len(prompt)))
@@ -56,7 +57,8 @@ def pack(prompts: Sequence[Tokens], budget: int, max_length: int) -> Iterator[Tr
         if len(trie.tokens) + len(prompt) - shared > room:
             if trie.prompts:
                 yield trie
-            trie, room, shared = Trie(), min(len(prompt) + budget, max_length), 0
+            trie = Trie(inherited=trie.paths[-1][:shared] if shared else [])
+            room, shared = min(len(prompt) + budget, max_length), 0
         trie.add(index, prompt, shared)
         previous = prompt
     if trie.prompts:

@@ -13,7 +13,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from .architecture import Model
-from .capture import LOGITS, Patch, capture, capture_values, layer_hooks
+from mindcraft_tl.model.capture import (
+    LOGITS,
+    Patch,
+    at_true_layers,
+    attention_hooks,
+    capture,
+    capture_values,
+    layer_hooks,
+)
 from .hooks import Hook, evaluating
 from .layouts import passes
 from .prompts import Tokens
@@ -43,12 +51,15 @@ def last_attention(model: Model, prompt: Tokens, hooks: Sequence[Hook]) -> Float
 
     (one_pass,) = passes(model, [prompt], "single")
     with evaluating(model):
-        one_pass.run([*hooks, *((name, keep) for name in layer_hooks(model, "attn.hook_pattern"))])
-    return torch.stack(rows)
+        one_pass.run([*hooks, *((name, keep) for name in attention_hooks(model, "hook_pattern"))])
+    return at_true_layers(model, torch.stack(rows)[None])[0]
 
 
 def mean_embedding(model: Model, tokens: Sequence[int]) -> Float[Tensor, " d_model"]:
-    embedding: Tensor = model.W_E[list(tokens)].detach().float().mean(0).cpu()
+    from accelerate.utils import align_module_device
+
+    with align_module_device(getattr(model.embed, "original_component", model.embed)):
+        embedding: Tensor = model.W_E[list(tokens)].detach().float().mean(0).cpu()
     return embedding
 
 # %% ../../nbs/model/readout.ipynb #0a42a717

@@ -36,7 +36,7 @@ MOST_DRIVERS = 8
 def telling_layer(tree: "ConceptTree", index: int) -> int:
     """A pair's branching layer, or for an inseparable pair the layer where it comes nearest to branching."""
     layer = tree.branch_layers[tree.pairs[index]]
-    return int(tree.scores[index].argmin()) if layer is None else layer
+    return int(tree.scores[index].nan_to_num(2).argmin()) if layer is None else layer
 
 
 def drivers(tree: "ConceptTree", index: int) -> Drivers:

@@ -13,12 +13,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..model.architecture import Model, check_model, shape_of
+from ..model.architecture import Model, attention_layers, check_model, shape_of
 from ..model.capture import capture_values, progress_bar
 from ..model.hooks import Hook
 from ..model.prompts import Tokens, tokenize
 from ..model.spectra import Spectrum, layer_spectra
-from ..model.weights import value_weights, warn_if_processed
+from ..model.weights import check_readable, warn_if_processed
 
 # %% ../../nbs/trees/paths.ipynb #75328011
 def project(values: Float[Tensor, "text *head d_value"], spectrum: Spectrum) -> Float[Tensor, "text *head component"]:
@@ -37,11 +37,11 @@ class Trace:
 
 
 def trace_values(model: Model, values: Float[Tensor, "text layer kv_head d_head"]) -> Trace:
-    shape = shape_of(model)
-    paths = values.new_empty(*values.shape[:2], shape.rank)
-    head_paths = values.new_empty(*values.shape[:3], min(shape.d_head, shape.d_model))
-    with progress_bar("Decomposing W_V", shape.n_layers, "layer") as bar:
-        for layer in range(shape.n_layers):
+    shape, layers = shape_of(model), attention_layers(model)
+    paths = values.new_full((*values.shape[:2], shape.rank), torch.nan)
+    head_paths = values.new_full((*values.shape[:3], min(shape.d_head, shape.d_model)), torch.nan)
+    with progress_bar("Decomposing W_V", len(layers), "layer") as bar:
+        for layer in layers:
             whole, heads = layer_spectra(model, layer)
             paths[:, layer] = project(values[:, layer].flatten(1), whole)
             head_paths[:, layer] = project(values[:, layer], heads)
@@ -50,8 +50,8 @@ def trace_values(model: Model, values: Float[Tensor, "text layer kv_head d_head"
 
 
 def trace(model: Model, prompts: list[Tokens], fwd_hooks: Iterable[Hook] = ()) -> Trace:
-    for layer in range(shape_of(model).n_layers):
-        value_weights(model, layer)  # unreadable weights are refused before the model runs
+    for layer in attention_layers(model):
+        check_readable(model, layer)
     warn_if_processed(model)
     return trace_values(model, capture_values(model, prompts, fwd_hooks))
 

@@ -9,6 +9,7 @@ __all__ = ['KIND', 'VERSION', 'Run', 'record_run', 'ConceptTree']
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import isnan
 from pathlib import Path
 from types import EllipsisType
 from typing import Any
@@ -94,6 +95,11 @@ class ConceptTree:
         return self._trace.paths.shape[1]
 
     @property
+    def attention_layers(self) -> list[int]:
+        """The layers that have a score. In a hybrid model the others keep their numbers, and score NaN."""
+        return self._trace.paths[0, :, 0].isfinite().nonzero().flatten().tolist()
+
+    @property
     def pairs(self) -> list[str]:
         """The name of each swap, in the order given."""
         return name_pairs(self.swaps)
@@ -142,7 +148,7 @@ class ConceptTree:
                 "replacement": [swap.replacement for swap in self.swaps],
                 "branch_layer": pd.array(list(self.branch_layers.values()), dtype="Int64"),
                 "fragile": list(self.fragile.values()),
-                "min_score": self.scores.amin(-1).tolist(),
+                "min_score": self.scores[:, self.attention_layers].amin(-1).tolist(),
                 "distance_from_end": list(self.distances_from_end.values()),
             }
         )
@@ -150,13 +156,13 @@ class ConceptTree:
     def to_dict(self) -> dict[str, Any]:
         """The results and settings as plain data, ready for `json.dumps`."""
         record = TypeAdapter(_Record).dump_python(self._record(), mode="json", exclude={"tokens"})
-        scores = dict(zip(self.pairs, self.scores.tolist(), strict=True))
+        curves = ([None if isnan(score) else score for score in curve] for curve in self.scores.tolist())
         return {
             "branch_layers": self.branch_layers,
             "fragile": dict(self.fragile),
             **record.pop("scoring"),
             **record,
-            "scores": scores,
+            "scores": dict(zip(self.pairs, curves, strict=True)),
         }
 
     def plot(self) -> Figure:

@@ -30,11 +30,11 @@ _curve = template("""
 <line class="mc-tau" x1="{{ x.start }}" x2="{{ x.end }}" y1="{{ y(tau) }}" y2="{{ y(tau) }}" stroke="currentColor"
       stroke-dasharray="5 4"/>
 <g style="stroke: {{ index | pair_colour }}; fill: {{ index | pair_colour }}" stroke-width="1.6">
-<polyline fill="none" points="{% for score in curve %}{{ x(loop.index0) }},{{ y(score) }} {% endfor %}"/>
+<polyline fill="none" points="{% for at, score in curve.items() %}{{ x(at) }},{{ y(score) }} {% endfor %}"/>
 {% if layer is not none %}<circle cx="{{ x(layer) }}" cy="{{ y(curve[layer]) }}" r="7" fill="none"/>{% endif %}
-{% for score in curve %}
-<circle class="mc-point" cx="{{ x(loop.index0) }}" cy="{{ y(score) }}" r="2.2">\
-<title>layer {{ loop.index0 }}: {{ "%.5f" | format(score) }}</title></circle>
+{% for at, score in curve.items() %}
+<circle class="mc-point" cx="{{ x(at) }}" cy="{{ y(score) }}" r="2.2">\
+<title>layer {{ at }}: {{ "%.5f" | format(score) }}</title></circle>
 {% endfor %}
 </g></svg>
 <p class="mc-muted">The dashed line is τ = {{ tau }}.
@@ -42,8 +42,9 @@ _curve = template("""
 
 
 def curve_markup(tree: "ConceptTree", index: int) -> Markup:
-    curve, x = tree.scores[index].tolist(), layer_scale(tree.n_layers, LEFT, RIGHT)
-    lowest = min(*curve, tree.tau)
+    scores, x = tree.scores[index].tolist(), layer_scale(tree.n_layers, LEFT, RIGHT)
+    curve = {at: scores[at] for at in tree.attention_layers}
+    lowest = min(*curve.values(), tree.tau)
     y = Scale(lowest - 0.08 * (1 - lowest), 1 + 0.04 * (1 - lowest), BOTTOM, TOP)
     layer, axis = tree.branch_layers[tree.pairs[index]], layer_ticks(x=x, top=TOP, bottom=BOTTOM)
     return _curve(curve=curve, x=x, y=y, tau=tree.tau, layer=layer, index=index, axis=axis)
@@ -80,13 +81,14 @@ def _colours(fractions: list[float]) -> list[str]:
 
 
 def heads_markup(tree: "ConceptTree", index: int) -> Markup:
-    scores = tree.head_scores[index]
+    layers = tree.attention_layers
+    scores = tree.head_scores[index, layers]
     n_heads, flat = scores.shape[1], scores.flatten().tolist()
     x, y = layer_scale(tree.n_layers, LEFT, RIGHT), Scale(-0.5, n_heads - 0.5, BOTTOM, TOP)
     lowest = min(*flat, tree.tau)
     colours = _colours([(score - lowest) / (1 - lowest) for score in flat])
     return _heads(
-        cells=[(*divmod(i, n_heads), score, colours[i]) for i, score in enumerate(flat)],
+        cells=[(layers[i // n_heads], i % n_heads, score, colours[i]) for i, score in enumerate(flat)],
         x=x,
         y=y,
         width=round((RIGHT - LEFT) / tree.n_layers, 2),

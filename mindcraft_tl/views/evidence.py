@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .canvas import INK, MUTED, drawable, drawing, layer_axis, new_figure, pair_style
-from .curves import add_legend, figure_with_legend, ring
+from .curves import add_legend, figure_with_legend, plot_curve, ring
 from .prompt import inches
 from .text import printable
 
@@ -49,7 +49,7 @@ def draw_curves(
     column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for axes, (quantity, curves) in zip(column, panels.items(), strict=True):
         for index, curve in enumerate(curves):
-            axes.plot(curve, linewidth=1.2, **pair_style(index))
+            plot_curve(axes, curve, index)
             ring(axes, rings[index] if rings else None, curve, index)
         for level in levels:
             axes.axhline(level, color=MUTED, linestyle=":", linewidth=1, zorder=0)

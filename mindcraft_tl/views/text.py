@@ -32,7 +32,8 @@ def layer_name(layer: int | None) -> str:
 # %% ../../nbs/views/text.ipynb #ac8c0f47
 def describe(source: "Provenance", run: "Run") -> str:
     flags = {"chat template": run.chat, "with hooks": run.hooked, "processed weights": source.processed_weights}
-    parts = [source.model, source.dtype, "BOS" if run.prepend_bos else "no BOS", *(f for f, on in flags.items() if on)]
+    precision = f"{source.dtype}, quantised by {source.quantisation}" if source.quantisation else source.dtype
+    parts = [source.model, precision, "BOS" if run.prepend_bos else "no BOS", *(f for f, on in flags.items() if on)]
     return printable(" · ".join(parts))
 
 
