@@ -8,6 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .heads.accuracy import AnalogyScores
+    from .heads.analogies import analogies, analogy
+    from .heads.attention import head_attention
+    from .heads.find import find_heads
+    from .heads.interventions import ablate_heads, patch_heads
+    from .heads.lens import Lens, lens
+    from .heads.reading import LensTable
+    from .heads.scan import scan_heads
+    from .heads.scores import HeadScores
+    from .heads.tree import LensTree, lens_tree
     from .model.loading import load
     from .model.spectra import Spectrum, value_spectrum
     from .trees.build import concept_tree
@@ -16,22 +26,50 @@ if TYPE_CHECKING:
     from .trees.tree import ConceptTree
 
 __all__ = [
+    "AnalogyScores",
     "ConceptTree",
+    "HeadScores",
+    "Lens",
+    "LensTable",
+    "LensTree",
     "Spectrum",
     "Swap",
+    "ablate_heads",
+    "analogies",
+    "analogy",
     "concept_paths",
     "concept_tree",
+    "find_heads",
+    "head_attention",
+    "lens",
+    "lens_tree",
     "load",
+    "patch_heads",
+    "scan_heads",
     "value_spectrum",
 ]
 
 _HOMES = {
+    "AnalogyScores": "heads.accuracy",
     "ConceptTree": "trees.tree",
+    "HeadScores": "heads.scores",
+    "Lens": "heads.lens",
+    "LensTable": "heads.reading",
+    "LensTree": "heads.tree",
     "Spectrum": "model.spectra",
     "Swap": "trees.swaps",
+    "ablate_heads": "heads.interventions",
+    "analogies": "heads.analogies",
+    "analogy": "heads.analogies",
     "concept_paths": "trees.paths",
     "concept_tree": "trees.build",
+    "find_heads": "heads.find",
+    "head_attention": "heads.attention",
+    "lens": "heads.lens",
+    "lens_tree": "heads.tree",
     "load": "model.loading",
+    "patch_heads": "heads.interventions",
+    "scan_heads": "heads.scan",
     "value_spectrum": "model.spectra",
 }
 

@@ -9,11 +9,10 @@ __all__ = ['MAX_EXAMPLES', 'check_search', 'find_heads']
 import random
 from collections.abc import Iterable
 
-from .scores import HeadScores, Search
-
 from .copying import check_entities, copying_trials, usable_entities
 from .material import ENTITIES, PROSE
 from .scan import Scan, check_metric
+from .scores import HeadScores, Search
 from ..model.architecture import Model, check_model, whole_number
 from ..model.hooks import Hook, check_hooks, has_user_hooks
 from ..model.patching import patch_each_head
@@ -40,7 +39,7 @@ def find_heads(
     entities: Iterable[str] | None = None,
     n_token: int = 32,
     n_concept: int = 128,
-    metric: str = "prob",
+    metric: str = "logprob",
     filler: str | None = None,
     prepend_bos: bool | None = None,
     fwd_hooks: Iterable[Hook] = (),
@@ -49,6 +48,7 @@ def find_heads(
 
     There are `n_token` token examples, and a concept example for each of up to `n_concept` of the `entities` that have
     2 to 5 tokens. Their prompts are padded with shuffled tokens of the text `filler`. Both default to built-in English.
+    `metric="prob"` is the paper's, and much noisier; `rescore` switches between the two afterwards.
     """
     check_model(model)
     seed, n_token, n_concept, metric = check_search(seed, n_token, n_concept, metric)

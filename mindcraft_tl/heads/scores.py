@@ -15,13 +15,14 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from matplotlib.figure import Figure
-from .files import read_published
-from .sets import Grid, ScoredHeads, all_heads, check_pairs, random_heads
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from .files import read_published
+from .lens import Lens, lens
 from .scan import METRICS, Scan, check_metric
-from ..model.architecture import whole_number
+from .sets import Grid, ScoredHeads, all_heads, check_pairs, random_heads
+from ..model.architecture import Model, whole_number
 from ..model.branching import Head
 from ..model.weights import Provenance
 from ..trees.storage import PathLike, damaged, read_result, write_result
@@ -91,6 +92,12 @@ class HeadScores:
     def random(self, k: int | None = None, seed: int = 0, exclude: Iterable[Sequence[int]] = ()) -> list[Head]:
         """`k` heads drawn evenly from all but `exclude`, as a control."""
         return random_heads(self._grid, self._count(k), seed, check_pairs(set(map(tuple, exclude)), self._grid))
+
+    def lenses(self, model: Model, k: int | None = None, seed: int = 0) -> dict[str, Lens | None]:
+        """The lenses to compare: `"raw"` (`None`), `"concept"` and `"token"` of `k` heads, `"all"` and `"random"`."""
+        tops = {kind: self.top(kind, k) for kind in reversed(self.kinds)}
+        sets = tops | {"all": all_heads(self._grid), "random": self.random(k, seed)}
+        return {"raw": None} | {name: lens(model, heads, name) for name, heads in sets.items()}
 
     def standard_error(self, kind: str) -> Float[Tensor, "layer head"]:
         """Of each head's score, over the examples."""
