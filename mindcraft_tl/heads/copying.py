@@ -10,12 +10,12 @@ __all__ = ['SPAN', 'SHORTEST', 'LONGEST', 'MIN_ENTITIES', 'MAX_ENTITIES', 'mid_p
 import random
 import unicodedata
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Sequence
+
+from ..model.patching import Trial
 
 from ..model.architecture import Model
 from ..model.packing import shared_prefix
-from ..model.patching import Trial
 from ..model.prompts import Tokens, check_text, tokenize
 
 # %% ../../nbs/heads/copying.ipynb #85ba75bc
@@ -62,22 +62,20 @@ def copying_trials(
     (probe,) = tokenize(model, ["a"], prepend_bos)
     start = probe[: len(probe) - len(tokenize(model, ["a"], False)[0])]
     newline, pool = mid_prompt(model, "\n")[-1:], mid_prompt(model, " " + " ".join(check_text(filler).split()))
-    counts = Counter(pool)
-    if len(pool) - sum(count for _, count in counts.most_common(LONGEST)) < 2 * SPAN:
-        raise ValueError(f"The filler has only {len(pool)} tokens, {len(counts)} of them distinct. Give a longer text.")
+    if len(pool) < 4 * SPAN:
+        raise ValueError(f"The filler has {len(pool)} tokens, and {4 * SPAN} are needed. Give a longer text.")
     if (longest := len(start) + 2 * SPAN) > model.cfg.n_ctx:
         raise ValueError(f"Copying prompts have up to {longest} tokens, past the context window of {model.cfg.n_ctx}.")
     if max(max(each) for each in (pool, *entities)) >= model.cfg.d_vocab:
         raise ValueError("The tokenizer gives tokens outside this model's vocabulary. Use the model's own tokenizer.")
 
     def trial(rng: random.Random, entity: Tokens, offset: int) -> Trial:
-        allowed = pool if offset else [token for token in pool if token not in entity]
-        drawn = tuple(rng.sample(allowed, 2 * SPAN - len(entity)))
+        drawn = tuple(rng.sample(pool, 2 * SPAN - len(entity)))
         other, lead = drawn[:SPAN], drawn[SPAN:]
         again = (*newline, *lead, entity[0])
         clean, corrupt = (*start, *lead, *entity, *again), (*start, *other, *again)
         return Trial(clean, corrupt, entity[offset], len(clean) - 2, len(clean) - 2 + offset)
 
     token, concept = random.Random(f"token {seed}"), random.Random(f"concept {seed}")
-    runs = (tuple(token.sample(list(counts), token.randint(SHORTEST, LONGEST))) for _ in range(n_token))
+    runs = (tuple(token.sample(pool, token.randint(SHORTEST, LONGEST))) for _ in range(n_token))
     return {"token": [trial(token, run, 0) for run in runs], "concept": [trial(concept, each, 1) for each in entities]}
