@@ -5,6 +5,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'mindcraft_tl.cli._check_tree': ('cli.html#_check_tree', 'mindcraft_tl/cli.py'),
                                   'mindcraft_tl.cli._commands': ('cli.html#_commands', 'mindcraft_tl/cli.py'),
                                   'mindcraft_tl.cli._say': ('cli.html#_say', 'mindcraft_tl/cli.py'),
+                                  'mindcraft_tl.cli.heads': ('cli.html#heads', 'mindcraft_tl/cli.py'),
                                   'mindcraft_tl.cli.main': ('cli.html#main', 'mindcraft_tl/cli.py'),
                                   'mindcraft_tl.cli.tree': ('cli.html#tree', 'mindcraft_tl/cli.py')},
             'mindcraft_tl.heads.accuracy': { 'mindcraft_tl.heads.accuracy.AnalogyScores': ( 'heads/accuracy.html#analogyscores',

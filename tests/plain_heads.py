@@ -1,8 +1,19 @@
 """Head patching, lenses and analogies on plain `transformers` and NumPy. It shares no code with the package."""
 
+from pathlib import Path
+
 import numpy as np
 import plain
+import pytest
+import tiny
 import torch
+
+GPT2_SCORES = Path(__file__).parents[1] / "nbs/tutorials/gpt2.mcheads"
+
+
+@pytest.fixture(scope="session", name="llama_hf")
+def plain_llama(tiny_folder):
+    return tiny.plain_model(tiny_folder("llama"))
 
 
 def output_projections(hf):
@@ -66,7 +77,7 @@ def states(hf, text):
     """[layer, pos, d_model] after each layer of a tiny Llama, with BOS."""
     seen = []
     handles = [block.register_forward_hook(lambda _, __, out: seen.append(out[0])) for block in hf.model.layers]
-    hf.model(torch.tensor([[0, *hf.tokenizer.encode(text, add_special_tokens=False)]]))
+    hf.model(torch.tensor([[0, *tiny.tokenizer().encode(text, add_special_tokens=False)]]))
     for handle in handles:
         handle.remove()
     return torch.stack(seen).double().numpy()

@@ -31,7 +31,14 @@ def test_every_architecture(tiny_folder, name):
 
 @pytest.mark.parametrize(
     ("name", "patch_at", "read_at"),
-    [("llama", -1, -1), ("llama", 0, 11), ("gpt2", 3, -4), ("mistral", 1, -1), ("mistral-window", 4, 6), ("qwen2", -2, -2)],
+    [
+        ("llama", -1, -1),
+        ("llama", 0, 11),
+        ("gpt2", 3, -4),
+        ("mistral", 1, -1),
+        ("mistral-window", 4, 6),
+        ("qwen2", -2, -2),
+    ],
 )
 def test_positions_and_probabilities_on_both_classes(load_tiny, tiny_folder, name, patch_at, read_at):
     model = load_tiny(name)
@@ -50,7 +57,9 @@ def test_a_small_budget_bounds_each_pass_and_changes_nothing(model, tiny_folder,
 def test_gpt2(gpt2):
     clean, corrupt = gpt2.to_tokens(" red cat fog pin red cat"), gpt2.to_tokens(" one two six ten red cat")
     answer, heads = torch.tensor([gpt2.to_single_token(" fog")]), [(0, 1), (4, 11), (5, 1), (7, 7), (10, 7), (11, 3)]
-    base, patched = plain_heads.patched(tiny.plain_model("openai-community/gpt2"), clean, corrupt, answer, -2, -1, heads)
+    base, patched = plain_heads.patched(
+        tiny.plain_model("openai-community/gpt2"), clean, corrupt, answer, -2, -1, heads
+    )
     found = mc.scan_heads(gpt2, clean, corrupt, answer, metric="logprob")
     np.testing.assert_allclose([found[head] for head in heads], (patched - base)[0], atol=1e-4)
 

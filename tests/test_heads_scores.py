@@ -48,18 +48,24 @@ def test_the_prompts_follow_the_protocol(gpt2):
         else:
             assert (each.answer, each.read_at) == (run_[0], each.patch_at)
     assert {63 - len(each.clean) for each in trials["token"]} == {2, 3, 4, 5}
-    assert copying_trials(gpt2, [entity], 1, " ".join(PROSE), 0, False)["token"][0].clean == trials["token"][0].clean[1:]
+    assert (
+        copying_trials(gpt2, [entity], 1, " ".join(PROSE), 0, False)["token"][0].clean == trials["token"][0].clean[1:]
+    )
 
 
 @pytest.mark.model
 def test_scores_and_statistics_against_plain_transformers(model, tiny_folder, monkeypatch):
     batches, real = [], find.patch_each_head
-    monkeypatch.setattr(find, "patch_each_head", lambda model, trials, *rest: batches.append(trials) or real(model, trials, *rest))
+    monkeypatch.setattr(
+        find, "patch_each_head", lambda model, trials, *rest: batches.append(trials) or real(model, trials, *rest)
+    )
     scores, hf = mc.find_heads(model, **SMALL), tiny.plain_model(tiny_folder("llama"))
     assert [trial.answer for trial in batches[1]] == [model.to_single_token(each[0]) for each in scores.search.entities]
     for kind, read_at, trials in zip(("token", "concept"), (-2, -1), batches, strict=True):
         inputs = [[torch.tensor([part]) for part in (each.clean, each.corrupt, each.answer)] for each in trials]
-        base, patched = map(np.concatenate, zip(*(plain_heads.patched(hf, *each, -2, read_at) for each in inputs), strict=True))
+        base, patched = map(
+            np.concatenate, zip(*(plain_heads.patched(hf, *each, -2, read_at) for each in inputs), strict=True)
+        )
         for metric, scale, atol in (("logprob", np.array, 1e-5), ("prob", np.exp, 1e-7)):
             effects, found = scale(patched) - scale(base)[:, None], scores.rescore(metric)
             np.testing.assert_allclose(getattr(found, kind).flatten(), effects.mean(0), atol=atol)
@@ -79,7 +85,7 @@ def test_the_seed_decides_and_the_order_of_entities_does_not(llama, scores):
 
 
 def test_gpt2s_saved_scores_are_current_and_hold_its_induction_heads(gpt2):
-    saved, fresh = mc.HeadScores.load(ROOT / "nbs/tutorials/gpt2.mcheads"), mc.find_heads(gpt2, n_token=2, n_concept=2)
+    saved, fresh = mc.HeadScores.load(plain_heads.GPT2_SCORES), mc.find_heads(gpt2, n_token=2, n_concept=2)
     for kind in saved.kinds:
         np.testing.assert_allclose(fresh._effects(kind), saved._effects(kind)[:2], atol=5e-4)
     assert len({(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)} & set(saved.top("token", 10))) >= 4
@@ -105,7 +111,11 @@ def test_random_heads(scores):
     top = scores.top("token", 6)
     assert sorted(scores.random(10, exclude=top) + top) == list(np.ndindex(4, 4))
     assert scores.random(5, seed=1) == scores.random(8, seed=1)[:5] != scores.random(5, seed=2)
-    for call in (lambda: scores.random(11, exclude=top), lambda: scores.top("token", 17), lambda: scores.top("token", 0)):
+    for call in (
+        lambda: scores.random(11, exclude=top),
+        lambda: scores.top("token", 17),
+        lambda: scores.top("token", 0),
+    ):
         with pytest.raises(ValueError, match="out of range"):
             call()
     with pytest.raises(ValueError, match="'token', 'concept'"):
@@ -141,8 +151,8 @@ def test_saving_and_loading(scores, tmp_path):
 
 def test_format_version_1_still_loads():
     old = mc.HeadScores.load(ROOT / "tests/files/heads-v1.mcheads")
-    assert (old.search.seed, len(old.search.entities), old.top("token", 2)) == (3, 6, OLDTOP)
-    assert float(old.concept[0, 1]) == pytest.approx(OLDVALUE, rel=1e-4)
+    assert (old.search.seed, len(old.search.entities), old.top("token", 2)) == (3, 6, [(1, 1), (3, 3)])
+    assert float(old.concept[0, 1]) == pytest.approx(-0.00285017, rel=1e-4)
 
 
 def rows(layers=2, heads=3):
@@ -202,7 +212,7 @@ def test_command_line(capsys, scores, tiny_folder, tmp_path):
     code, out, _ = run(capsys, *options, "--json", "--save", tmp_path / "a", "--figure", tmp_path / "a.png")
     assert (code, json.loads(out)["top"]["concept"]) == (0, [list(head) for head in scores.top("concept", 3)])
     assert mc.HeadScores.load(tmp_path / "a").concept.equal(scores.concept) and (tmp_path / "a.png").stat().st_size
-    assert "top=17 is out of range" in run(capsys, *options, "--top", 17)[2]
+    assert run(capsys, *options, "--top", 17)[1] == f"{scores.summary(16)}\n"
 
 
 @pytest.mark.parametrize(

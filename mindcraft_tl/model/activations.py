@@ -15,14 +15,15 @@ from torch import Tensor
 
 from .architecture import Model
 from .capture import capture, layer_hooks, require_finite
-from .hooks import Hook, evaluating
+from .hooks import Hook, evaluating, must_fire
 from .layouts import passes
 from .prompts import Tokens
 
 # %% ../../nbs/model/activations.ipynb #6c624c6b
 def run_alone(model: Model, prompt: Tokens, hooks: Sequence[Hook]) -> Float[Tensor, "pos d_vocab"]:
     """The logits of one prompt, exactly as from `run_with_hooks`."""
-    logits: Tensor = next(passes(model, [prompt], "single")).run(hooks)[0]
+    with must_fire(hooks) as watched:
+        logits: Tensor = next(passes(model, [prompt], "single")).run(watched)[0]
     return logits
 
 
@@ -35,8 +36,6 @@ def record(model: Model, prompt: Tokens, names: Sequence[str], hooks: Sequence[H
 
     with evaluating(model):
         run_alone(model, prompt, [*hooks, *((name, partial(keep, name=name)) for name in dict.fromkeys(names))])
-    if missing := [name for name in names if name not in seen]:
-        raise ValueError(f"{missing[0]} never fired, so this architecture is not supported.")
     return [require_finite(seen[name], name) for name in names]
 
 # %% ../../nbs/model/activations.ipynb #ca2fbfd4

@@ -1,0 +1,136 @@
+"""Lenses, their tables, attention, and trees through a lens."""
+
+import html
+import json
+import re
+
+import numpy as np
+import plain
+import plain_heads
+import pytest
+import tiny
+import torch
+from pictures import assert_legible, visible_texts
+from plain_heads import plain_llama  # noqa: F401
+from test_hooks import by_position
+
+import mindcraft_tl as mc
+
+pytestmark = pytest.mark.model
+HEADS = [(3, 3), (0, 1), (0, 2), (2, 0)]  # 0.1 and 0.2 have different key/value heads
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.ARCHITECTURES if "-" not in name])
+def test_the_matrix_and_its_decoding_on_every_architecture(tiny_folder, name):
+    model, hf = mc.load(tiny_folder(name), device="cpu"), tiny.plain_model(tiny_folder(name))
+    lens, expected = mc.lens(model, HEADS), plain_heads.lens_matrix(hf, HEADS)
+    np.testing.assert_allclose(lens.matrix, expected, atol=1e-5)
+    with torch.no_grad():
+        probs = hf(torch.tensor([[5, 6, 7]])).logits[0].softmax(-1).topk(2)
+    table = lens.read(model, model.tokenizer.decode([5, 6, 7]), layers=-1, top=2, prepend_bos=False).to_frame()
+    last = table[table["lens"] == "logit lens"]
+    assert last["token_id"].tolist() == probs.indices.flatten().tolist()
+    np.testing.assert_allclose(last["probability"], probs.values.flatten(), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_all_heads_and_low_rank_on_both_classes(load_tiny, tiny_folder, name):
+    lens = mc.lens(load_tiny(name), "all")
+    expected = plain_heads.lens_matrix(tiny.plain_model(tiny_folder(name)), np.ndindex(4, 4))
+    np.testing.assert_allclose(lens.matrix, expected, atol=1e-5)
+    u, s, vt = np.linalg.svd(expected)
+    np.testing.assert_allclose(lens.low_rank(5).matrix, u[:, :5] @ np.diag(s[:5]) @ vt[:5], atol=1e-4)
+    np.testing.assert_allclose(lens.low_rank(48).matrix, expected, atol=1e-5)
+    np.testing.assert_allclose(lens.to_frame()["singular_value"], s, atol=1e-5)
+    assert (lens.rank, lens.low_rank(5).low_rank(9).rank) == (None, 5) and not lens.matrix.requires_grad
+
+
+def test_the_five_lenses_of_a_search(gpt2):
+    scores = mc.HeadScores.load(plain_heads.GPT2_SCORES)
+    lenses = scores.lenses(gpt2, 5)
+    assert list(lenses) == ["raw", "concept", "token", "all", "random"] and lenses["raw"] is None
+    assert [list(lenses[kind].heads) for kind in scores.kinds] == [scores.top(kind, 5) for kind in scores.kinds]
+    assert (len(lenses["all"].heads), len(lenses["random"].heads), len(scores.top("token"))) == (144, 5, 11)
+    assert_legible(lenses["concept"].plot())
+
+
+def test_tables_and_decoding_against_plain_transformers(model, llama_hf):
+    lens, states = mc.lens(model, HEADS), plain_heads.states(llama_hf, "a $kite$")
+    seen = torch.tensor(states @ plain_heads.lens_matrix(llama_hf, HEADS)).float()
+    with torch.no_grad():
+        expected = llama_hf.lm_head(llama_hf.model.norm(seen)).softmax(-1).topk(3)
+    table = lens.read(model, "a $kite$", top=3)
+    rows = table.to_frame().query("lens != 'logit lens'")
+    assert rows["token_id"].tolist() == expected.indices[:, 1:].flatten().tolist()
+    np.testing.assert_allclose(rows["probability"], expected.values[:, 1:].flatten(), atol=1e-5)
+    cell = rows.query("layer == 2 and position == 4")
+    assert table.tokens[4] == "k" and cell["token"].tolist() == [model.to_string([i]) for i in expected.indices[2, 4]]
+    assert lens.decode(model, torch.tensor(states[2, 4]), 3)["token"].tolist() == cell["token"].tolist()
+    hooked = lens.read(model, "a $kite$", top=3, fwd_hooks=[("blocks.1.hook_resid_pre", by_position)])
+    same = (
+        (hooked.to_frame()["probability"] == table.to_frame()["probability"]).groupby(table.to_frame()["layer"]).all()
+    )
+    assert hooked.hooked and same.tolist() == [True, False, False, False]
+
+
+@pytest.mark.filterwarnings("ignore:No installed font")
+@pytest.mark.parametrize("text", ["$$", "The harpsichord costs $5 or $6, " * 3])
+def test_the_table_is_legible(gpt2, text):
+    table = mc.lens(gpt2, [(7, 7), (8, 6)]).read(gpt2, text, layers=[3, 7])
+    assert_legible(figure := table.plot())
+    last = table.to_frame().query("rank == 0").iloc[-1]
+    assert figure.axes[1].texts[-1].get_text() == last["token"].replace(" ", "␣")
+    assert table.tokens[-2 if len(text) > 2 else -1] in [shown for shown, _ in visible_texts(figure)]
+    assert ("the last 16 of" in repr(table)) == (len(text) > 2)
+
+
+def test_attention_shows_the_chosen_heads(model, llama_hf):
+    page = html.unescape(mc.head_attention(model, "a<b", [(2, 3), (0, 1), (2, 0)])._repr_html_())
+    with torch.no_grad():
+        patterns = llama_hf(model.to_tokens("a<b"), output_attentions=True).attentions
+    shown = json.JSONDecoder().raw_decode(page, re.search(r'\{"attention":', page).start())[0]
+    np.testing.assert_allclose(shown["attention"], [patterns[2][0, 3], patterns[0][0, 1], patterns[2][0, 0]], atol=1e-4)
+    assert (shown["tokens"], shown["attentionHeadNames"]) == (["<s>", "a", "<", "b"], ["2.3", "0.1", "2.0"])
+
+
+@pytest.mark.parametrize(("at", "tail"), [("word", ""), ("end", " flew")])
+def test_a_tree_through_a_lens(model, llama_hf, at, tail):
+    lenses, unrelated = {"raw": None, "some": mc.lens(model, HEADS)}, ["jam", "kit", "door", "up", "wax"]
+    tree = mc.lens_tree(model, "a kite, my kite flew", "kite/kit kite/big", lenses, at=at, tau=0.5, unrelated=unrelated)
+    words = {w: plain_heads.states(llama_hf, f"a {w}, my {w}{tail}")[:, -1] for w in ["kite", "big", *unrelated]}
+    for name, matrix in (("raw", np.eye(48)), ("some", plain_heads.lens_matrix(llama_hf, HEADS))):
+        for row, other in enumerate(["kit", "big"]):
+            centre = np.mean([words[word] for word in unrelated if word != other], axis=0)
+            expected = plain.raw_scores((words["kite"] - centre) @ matrix, (words[other] - centre) @ matrix)
+            np.testing.assert_allclose(tree.scores[name][row], expected, atol=1e-4)
+            assert tree.branch_layers[name][f"kite/{other}"] == plain.first_below(expected, 0.5)
+    assert tree.to_frame().iloc[-1]["mean_score"] == pytest.approx(np.mean(expected), abs=1e-4)
+    assert_legible(figure := tree.plot())
+    np.testing.assert_allclose(figure.axes[1].lines[1].get_ydata(), expected, atol=1e-4)
+    assert repr(tree).count("kite/big") == 2
+
+
+def test_bad_input(model, gpt2):
+    lens = mc.lens(model, torch.tensor(HEADS))
+    for call, error, message in [
+        (lambda: mc.lens(model, [(0, 4)]), ValueError, r"no head \(0, 4\): head=4 is out of range"),
+        (lambda: mc.lens(model, [(-1, 0)]), ValueError, "layer=-1 is out of range"),
+        (lambda: mc.lens(model, [(1, 1), (1, 1)]), ValueError, "repeated"),
+        (lambda: mc.lens(model, []), ValueError, "No heads"),
+        (lambda: mc.lens(model, (1, 2)), TypeError, "list of"),
+        (lambda: mc.lens(model, [5.1]), TypeError, "5.1 is not one"),
+        (lambda: mc.lens(model, "concept"), TypeError, "list of"),
+        (lambda: lens.low_rank(49), ValueError, "from 1 to 48"),
+        (lambda: lens.read(gpt2, "a text"), ValueError, "another shape"),
+        (lambda: lens.read(model, "abc", positions=[4]), ValueError, "positions=4 is out of range"),
+        (lambda: lens.read(model, "abc", top=0), ValueError, "top=0"),
+        (lambda: lens.decode(model, torch.ones(2, 3, 48)), ValueError, r"\[pos, 48\]"),
+        (lambda: lens.decode(model, torch.ones(47)), ValueError, r"\[pos, 48\]"),
+        (lambda: mc.head_attention(model, "a" * 255, HEADS), ValueError, "shorter text"),
+        (lambda: mc.lens_tree(model, "a kite", "Kite/kit", lens), ValueError, "Did you mean 'kite'"),
+        (lambda: mc.lens_tree(model, "a kite", "kite/kit", lens, at="last"), ValueError, "'word', 'end'"),
+        (lambda: mc.lens_tree(model, "a kite", "kite/kit", lens, unrelated=["up"]), ValueError, "Too few unrelated"),
+        (lambda: mc.lens_tree(model, "a kite", "kite/kit", {"a": lens.matrix}), TypeError, "Lens or None"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
