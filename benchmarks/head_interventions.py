@@ -70,7 +70,7 @@ def head_sets(scores: Path, k: int | None, draws: int) -> dict[str, Any]:
 
 
 @app.command()
-def ablation(name: str, scores: Path, words: Path, k: int | None = None, lists: int = 12) -> None:
+def ablation(name: str, scores: Path, words: Path, k: int | None = None, lists: int = 8) -> None:
     """Right answers among the last eight of lists of ten, with each set of heads mean-ablated."""
     model, rng, entries = mc.load(name), random.Random(0), dictionary(words, ["French"])
     pieces = sorted({entry["English"][:3] for entry in entries})
@@ -93,7 +93,7 @@ def ablation(name: str, scores: Path, words: Path, k: int | None = None, lists: 
 
 
 @app.command()
-def patching(name: str, scores: Path, words: Path, k: int | None = None, trials: int = 32) -> None:
+def patching(name: str, scores: Path, words: Path, k: int | None = None, trials: int = 24) -> None:
     """Patch the heads, just before the last answer, from one pair of languages into a list in another pair."""
     model, rng, sets = mc.load(name), random.Random(0), head_sets(scores, k, 1)
     entries = dictionary(words, ["French", "German", "Spanish"])

@@ -54,7 +54,7 @@ def test_generating_with_a_cache_equals_one_pass_over_the_result(model):
     tokens, options = model.to_tokens(TEXT), {"do_sample": False, "stop_at_eos": False, "verbose": False}
     heads = list(np.ndindex(4, 4))
     ablation = mc.ablate_heads(model, heads, REFERENCE)
-    patch = [mc.patch_heads(model, heads, REFERENCE[1], [3, 9], [at, 13]) for at in (-1, tokens.shape[1] - 1)]
+    patch = [mc.patch_heads(model, heads, REFERENCE[1], [3, 9], [at, 5]) for at in (-1, tokens.shape[1] - 1)]
     for generating, whole in ((ablation, ablation), patch):
         steps = []
         with model.hooks(fwd_hooks=[*generating, ("blocks.3.hook_resid_post", lambda x, hook, to=steps: to.append(x))]):

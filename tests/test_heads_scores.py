@@ -37,7 +37,7 @@ def test_the_prompts_follow_the_protocol(gpt2):
     entity = mid_prompt(gpt2, " harpsichord")
     assert gpt2.to_string(list(entity)) == " harpsichord"
     trials = copying_trials(gpt2, [entity], 20, " ".join(PROSE), 0, None)
-    for kind, each in ((kind, each) for kind in trials for each in trials[kind]):
+    for kind, each in ((name, trial) for name in trials for trial in trials[name]):
         bos, first, newline, again = each.clean[0], each.clean[1:31], each.clean[31], each.clean[32:]
         assert gpt2.to_string([bos, newline]) == "<|endoftext|>\n" and first[: len(again)] == again
         assert each.corrupt[0] == bos and each.corrupt[31:] == each.clean[31:] and each.corrupt[1:31] != first

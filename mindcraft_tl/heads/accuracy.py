@@ -13,10 +13,10 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Int
 from matplotlib.figure import Figure
-from .arithmetic import clustered_error, held_out
-from .questions import check_task
 from torch import Tensor
 
+from .arithmetic import clustered_error, held_out
+from .questions import check_task
 from ..model.weights import Provenance
 from ..views import analogies as views
 from ..views.canvas import picture_and_text
@@ -99,7 +99,7 @@ class AnalogyScores:
         if by not in _COUNTS:
             raise ValueError(f"Cannot sweep by {by!r}. Choose from 'rank', 'n_heads'.")
         task = next(iter(self.prefixes)) if task is None else check_task(task, list(self.prefixes))
-        rows = self.best(query_words).assign(family=[each.family for each in self._outcomes])
+        rows = self.best(query_words).assign(family=pd.Series([each.family for each in self._outcomes]))
         rows = rows[rows["task"] == task]
         if rows[by].nunique() < 2:
             raise ValueError(f"The lenses do not differ in {by}. Pass analogies several, made with low_rank or top.")

@@ -12,12 +12,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import pandas as pd
 import torch
 from jaxtyping import Float
+from torch import Tensor
+
 from .accuracy import AnalogyScores, Outcome
 from .arithmetic import answered, sum_cosines
 from .lens import Lens, Lenses, check_lenses, lens
 from .questions import Questions, check_word, load_questions, parse_sum
-from torch import Tensor
-
 from .sets import all_heads, grid_of, random_heads
 from ..model.activations import last_states
 from ..model.architecture import Model, whole_number
@@ -115,12 +115,14 @@ def analogies(
     with progress_bar("Scoring analogies", len(named) * len(words), "task") as bar:
         for name, chosen in named.items():
             draws = [chosen, *controls_for(model, chosen, seed, controls, made)]
-            about = (chosen.name, len(chosen.heads), chosen.rank) if chosen else (None, None, None)
+            family, n_heads, rank = (chosen.name, len(chosen.heads), chosen.rank) if chosen else (None, None, None)
             for (task, (indices, clusters)), layers in zip(numbered.items(), states, strict=True):
                 correct = [
                     torch.stack([answered(through(x, each), indices) for x in layers.unbind(1)], 1) for each in draws
                 ]
-                outcomes[task].append(Outcome(task, name, *about, len(layers), clusters, torch.stack(correct)))
+                outcomes[task].append(
+                    Outcome(task, name, family, n_heads, rank, len(layers), clusters, torch.stack(correct))
+                )
                 bar.update()
     bos, hooked = starts_with_bos(model, prompts[0]), bool(hooks) or has_user_hooks(model)
     return AnalogyScores(prefixes, seed, bos, hooked, source, tuple(each for task in words for each in outcomes[task]))
@@ -136,7 +138,7 @@ def analogy(
     prepend_bos: bool | None = None,
     fwd_hooks: Iterable[Hook] = (),
 ) -> pd.DataFrame:
-    """At each layer, the word nearest to `"a - b + d"`: of `candidates` and the three words, then of the others alone."""
+    """At each layer, the nearest of `candidates` to `"a - b + d"`, with those three words among them and without."""
     check_lenses(model, {"lens": lens})
     hooks, query = check_hooks(model, fwd_hooks), parse_sum(expression)
     if isinstance(candidates, str) or not isinstance(candidates, Iterable):

@@ -9,13 +9,13 @@ __all__ = ['head_attention']
 from collections.abc import Iterable, Sequence
 
 import torch
-from ..views.attention import MAX_WEIGHTS, AttentionView, attention_view
 
 from .sets import check_heads
 from ..model.activations import record
 from ..model.architecture import Model, check_model
 from ..model.hooks import Hook, check_hooks
 from ..model.prompts import tokenize
+from ..views.attention import MAX_WEIGHTS, AttentionView, attention_view
 
 # %% ../../nbs/heads/attention.ipynb #669eae3b
 def head_attention(

@@ -12,10 +12,9 @@ import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
 
-from ..model.patching import Trial
-
 from ..model.architecture import Model
 from ..model.packing import shared_prefix
+from ..model.patching import Trial
 from ..model.prompts import Tokens, check_text, tokenize
 
 # %% ../../nbs/heads/copying.ipynb #85ba75bc

@@ -12,10 +12,10 @@ from typing import TypeAlias
 
 import torch
 from jaxtyping import Bool, Float, Int
-from .reading import check_indices
 from torch import Tensor
 
 from .material import PROSE
+from .reading import check_indices
 from .scan import check_token_ids
 from .sets import by_layer, check_heads
 from ..model.activations import record
@@ -92,14 +92,11 @@ def ablate_heads(
 
 # %% ../../nbs/heads/interventions.ipynb #fcf98c6a
 def _to_source(z: Tensor, seen: Seen, heads: list[int], targets: list[int], values: Tensor) -> Tensor:
-    length = seen.shape[2]
-    cached = length - z.shape[1]
-    for target, value in zip(targets, values, strict=True):
-        if not cached and not -length <= target < length:
-            raise ValueError(f"target_at={target} is out of range: the prompt has {length} tokens.")
-        row = target - cached if target >= 0 else -1 if cached else length + target
-        if 0 <= row < z.shape[1]:
-            z[:, row, heads] = value.to(z)
+    if (length := z.shape[1]) == seen.shape[2]:  # else earlier tokens are in a cache, and were patched on their way in
+        if outside := [target for target in targets if not -length <= target < length]:
+            raise ValueError(f"target_at={outside[0]} is out of range: the prompt has {length} tokens.")
+        for target, value in zip(targets, values, strict=True):
+            z[:, target, heads] = value.to(z)
     return z
 
 

@@ -15,14 +15,14 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from matplotlib.figure import Figure
-from .reading import MAX_TOP, LensTable, read_states, top_tokens
-from ..model.circuits import ov_sum
 from torch import Tensor
 
+from .reading import MAX_TOP, LensTable, read_states, top_tokens
 from .sets import all_heads, by_layer, check_heads, grid_of
 from ..model.architecture import Model, Shape, check_model, shape_of, whole_number
 from ..model.branching import Head
 from ..model.capture import require_finite
+from ..model.circuits import ov_sum
 from ..model.hooks import Hook
 from ..model.weights import Provenance, provenance, warn_if_processed
 from ..views import lenses as views

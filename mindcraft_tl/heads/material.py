@@ -48,7 +48,8 @@ PROSE = (
     "The ferry left the harbour a little after six, and by the time the sun was up most of the passengers had gone "
     "below to look for coffee. A woman in a green coat stayed on deck, counting the islands as they passed.",
     "To replace the filter, turn off the supply, open the lower panel and pull the handle toward you. Some water will "
-    "drain from the pipe; this is normal. Do not use oil or soap on the rubber seal, which should last about 18 months.",
+    "drain from the pipe; this is normal. Do not use oil or soap on the rubber seal, which should "
+    "last about 18 months.",
     "Shares in the company fell 4 percent on Tuesday after it warned that higher costs would cut into its annual "
     "profit. Analysts said the board was likely to sell two factories and delay a plan to hire more staff abroad.",
     "We measured blood pressure in 212 patients before and after treatment. The effect was small but consistent across "

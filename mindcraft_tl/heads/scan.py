@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float, Int
-from ..model.patching import Trial, patch_each_head
 from torch import Tensor
 
 from ..model.architecture import Model, check_model, whole_number
 from ..model.hooks import Hook, check_hooks
+from ..model.patching import Trial, patch_each_head
 
 # %% ../../nbs/heads/scan.ipynb #1b9218d7
 METRICS = {"prob": "probability", "logprob": "log-probability"}
@@ -64,7 +64,7 @@ def scan_heads(
     *,
     fwd_hooks: Iterable[Hook] = (),
 ) -> Float[Tensor, "layer head"]:
-    """The mean change in `answer` at `read_at` when each head's `hook_z` at `patch_at` goes from `clean` into `corrupt`.
+    """The mean change in `answer` at `read_at` when each head is patched from `clean` into `corrupt` at `patch_at`.
 
     `metric` is `"prob"` or `"logprob"`. Every token counts as real: there is no padding. `fwd_hooks`, and hooks already
     on the model, act on both prompts as in `run_with_hooks`, at the price of one pass for each head.

@@ -86,7 +86,7 @@ class HeadScores:
         return [kind for kind in KINDS if kind in self._data]
 
     def top(self, kind: str, k: int | None = None) -> list[Head]:
-        """The `k` heads that score highest, best first. By default 80 in every 1,024, the share that the paper takes."""
+        """The `k` heads that score highest, best first. By default the paper's share, 80 in every 1,024."""
         return ScoredHeads(ranking(self._means(kind))[: self._count(k)], self._grid)
 
     def random(self, k: int | None = None, seed: int = 0, exclude: Iterable[Sequence[int]] = ()) -> list[Head]:
@@ -143,7 +143,7 @@ class HeadScores:
         return views.draw_head_scores(self, self._count(k))
 
     def save(self, path: PathLike) -> None:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for kind, data in self._data.items():
             parts = vars(data) if isinstance(data, Scan) else {"means": data}
             tensors |= {f"{kind}.{part}": tensor for part, tensor in parts.items()}

@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Float
-from .readout import logits_at
 from torch import Tensor
 
 from .architecture import Model, is_bridge
@@ -21,6 +20,7 @@ from .hooks import Hook
 from .layouts import _position_tables, _run_trie
 from .packing import Trie
 from .prompts import Tokens
+from .readout import logits_at
 
 # %% ../../nbs/model/branching.ipynb #d86d6e3b
 def _first_nodes(argument: Any, count: int) -> Any:

@@ -14,17 +14,17 @@ from math import ceil
 
 import torch
 from jaxtyping import Float
-from .activations import record, run_alone
-from .branching import Head, branch_logits, overwrite
-from .readout import logits_at
 from torch import Tensor
 
+from .activations import record, run_alone
 from .architecture import Model, shape_of
+from .branching import Head, branch_logits, overwrite
 from .capture import capture, layer_hooks, progress_bar, require_finite
 from .hooks import Hook, evaluating
 from .layouts import TOKEN_BUDGET, Layout, choose_layout, packing_limit, passes
 from .matmul import fast_matmul
 from .prompts import Tokens
+from .readout import logits_at
 
 # %% ../../nbs/model/patching.ipynb #5a1fadec
 @dataclass(frozen=True)

@@ -52,4 +52,4 @@ def decode_states(model: Model, states: Float[Tensor, "pos d_model"]) -> Float[T
             logits = model.adapter.apply_output_logits_transform(logits)
         else:
             logits = apply_softcap(logits, model.cfg.output_logits_soft_cap)
-    return logits[0].to("cpu", torch.float32).log_softmax(-1)
+    return torch.log_softmax(logits[0].to("cpu", torch.float32), dim=-1)

@@ -16,7 +16,6 @@ from .text import plural, printable
 
 if TYPE_CHECKING:
     from mindcraft_tl.heads.scores import HeadScores
-
     from mindcraft_tl.model.weights import Provenance
 
 # %% ../../nbs/views/heads.ipynb #3325abe1
