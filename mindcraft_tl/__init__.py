@@ -8,6 +8,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .discover.explore import explore
+    from .discover.suggest import suggest_pairs
+    from .evidence.additivity import additivity
+    from .evidence.causal import causal_check
+    from .evidence.comparison import compare, sweep
+    from .evidence.controls import controls
+    from .evidence.directions import concept_direction
+    from .evidence.highlight import highlight
+    from .evidence.probe import probe_check
+    from .evidence.propagation import propagation
+    from .evidence.relations import embedding_distance, sharpness
+    from .evidence.stability import stability
+    from .evidence.steering import steering_check
     from .heads.accuracy import AnalogyScores
     from .heads.analogies import analogies, analogy
     from .heads.attention import head_attention
@@ -21,6 +34,7 @@ if TYPE_CHECKING:
     from .model.loading import load
     from .model.spectra import Spectrum, value_spectrum
     from .trees.build import concept_tree
+    from .trees.hierarchy import concept_hierarchy
     from .trees.paths import concept_paths
     from .trees.swaps import Swap
     from .trees.tree import ConceptTree
@@ -35,17 +49,33 @@ __all__ = [
     "Spectrum",
     "Swap",
     "ablate_heads",
+    "additivity",
     "analogies",
     "analogy",
+    "causal_check",
+    "compare",
+    "concept_direction",
+    "concept_hierarchy",
     "concept_paths",
     "concept_tree",
+    "controls",
+    "embedding_distance",
+    "explore",
     "find_heads",
     "head_attention",
+    "highlight",
     "lens",
     "lens_tree",
     "load",
     "patch_heads",
+    "probe_check",
+    "propagation",
     "scan_heads",
+    "sharpness",
+    "stability",
+    "steering_check",
+    "suggest_pairs",
+    "sweep",
     "value_spectrum",
 ]
 
@@ -59,17 +89,33 @@ _HOMES = {
     "Spectrum": "model.spectra",
     "Swap": "trees.swaps",
     "ablate_heads": "heads.interventions",
+    "additivity": "evidence.additivity",
     "analogies": "heads.analogies",
     "analogy": "heads.analogies",
+    "causal_check": "evidence.causal",
+    "compare": "evidence.comparison",
+    "concept_direction": "evidence.directions",
+    "concept_hierarchy": "trees.hierarchy",
     "concept_paths": "trees.paths",
     "concept_tree": "trees.build",
+    "controls": "evidence.controls",
+    "embedding_distance": "evidence.relations",
+    "explore": "discover.explore",
     "find_heads": "heads.find",
     "head_attention": "heads.attention",
+    "highlight": "evidence.highlight",
     "lens": "heads.lens",
     "lens_tree": "heads.tree",
     "load": "model.loading",
     "patch_heads": "heads.interventions",
+    "probe_check": "evidence.probe",
+    "propagation": "evidence.propagation",
     "scan_heads": "heads.scan",
+    "sharpness": "evidence.relations",
+    "stability": "evidence.stability",
+    "steering_check": "evidence.steering",
+    "suggest_pairs": "discover.suggest",
+    "sweep": "evidence.comparison",
     "value_spectrum": "model.spectra",
 }
 

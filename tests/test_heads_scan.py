@@ -106,7 +106,7 @@ def test_no_change_in_is_no_change_out_and_the_model_is_left_as_found(load_tiny)
 
 
 def test_half_precision_is_unembedded_in_float32(tiny_folder):
-    from mindcraft_tl.model.readout import logits_at
+    from mindcraft_tl.model.decoding import logits_at
 
     model = mc.load(tiny_folder("llama"), "bfloat16", "cpu")
     with torch.no_grad():

@@ -19,9 +19,9 @@ from torch import Tensor
 from ..model.activations import record
 from ..model.architecture import Model, whole_number
 from ..model.capture import layer_hooks
+from ..model.decoding import decode_states
 from ..model.hooks import Hook, check_hooks, has_user_hooks
 from ..model.prompts import starts_with_bos, tokenize
-from ..model.readout import decode_states
 from ..model.weights import Provenance, provenance
 from ..views import lenses as views
 from ..views.canvas import picture_and_text

@@ -16,11 +16,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from .architecture import Model, is_bridge
+from .decoding import logits_at
 from .hooks import Hook
 from .layouts import _position_tables, _run_trie
 from .packing import Trie
 from .prompts import Tokens
-from .readout import logits_at
 
 # %% ../../nbs/model/branching.ipynb #d86d6e3b
 def _first_nodes(argument: Any, count: int) -> Any:
