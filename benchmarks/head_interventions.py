@@ -1,10 +1,12 @@
 """The figures on ablation and patching in docs/claims-heads.md.
 
+    python benchmarks/head_interventions.py search MODEL SCORES
     python benchmarks/head_interventions.py ablation MODEL SCORES WORDS
     python benchmarks/head_interventions.py patching MODEL SCORES WORDS
 
-SCORES is a file from `mindcraft heads --save`, and WORDS the folder of Todd et al.'s translation lists. An answer is
-right if each of its tokens is the likeliest one, given the right tokens before it.
+MODEL is one published in bfloat16, such as SmolLM2. SCORES is written by `search`, which is `mindcraft heads --save` in
+less memory. WORDS is the folder of Todd et al.'s translation lists. An answer is right if each of its tokens is the
+likeliest one, given the right tokens before it.
 """
 
 import json
@@ -17,12 +19,12 @@ from typing import Any
 import pandas as pd
 import torch
 import typer
+from half_stored import load_half_stored
 from head_lenses import overlap, show
 from torch import Tensor
 
 import mindcraft_tl as mc
 from mindcraft_tl.heads.copying import mid_prompt
-from mindcraft_tl.model.matmul import fast_matmul
 
 app = typer.Typer(add_completion=False)
 
@@ -57,9 +59,9 @@ def two_lists(model: Any, titles: Sequence[str], rows: Sequence[Sequence[str]]) 
     return torch.tensor(tokens), spans[len(rows) :]
 
 
-def guesses(model: Any, tokens: Tensor, hooks: Sequence[Any]) -> Tensor:
-    """The likeliest token at each position, given those before it."""
-    return model.run_with_hooks(tokens[None], fwd_hooks=hooks)[0].argmax(-1).roll(1).cpu()
+def predictions(model: Any, tokens: Tensor, hooks: Sequence[Any]) -> Tensor:
+    """Log-probabilities for each position's token, given those before it."""
+    return model.run_with_hooks(tokens[None], fwd_hooks=hooks)[0].log_softmax(-1).roll(1, 0)
 
 
 def head_sets(scores: Path, k: int | None, draws: int) -> dict[str, Any]:
@@ -70,9 +72,18 @@ def head_sets(scores: Path, k: int | None, draws: int) -> dict[str, Any]:
 
 
 @app.command()
-def ablation(name: str, scores: Path, words: Path, k: int | None = None, lists: int = 8) -> None:
+def search(name: str, scores: Path, n_token: int = 6, n_concept: int = 10) -> None:
+    """Save head scores from few examples: on a CPU, each takes a 1.7B model up to a minute."""
+    heads = mc.find_heads(load_half_stored(name), n_token=n_token, n_concept=n_concept)
+    heads.save(scores)
+    print(heads)
+    show(heads.agreement())
+
+
+@app.command()
+def ablation(name: str, scores: Path, words: Path, k: int | None = None, lists: int = 4) -> None:
     """Right answers among the last eight of lists of ten, with each set of heads mean-ablated."""
-    model, rng, entries = mc.load(name), random.Random(0), dictionary(words, ["French"])
+    model, rng, entries = load_half_stored(name), random.Random(0), dictionary(words, ["French"])
     pieces = sorted({entry["English"][:3] for entry in entries})
     tasks: dict[str, list[tuple[Tensor, list[slice]]]] = {"translation": [], "nonsense copying": []}
     for _ in range(lists):
@@ -81,49 +92,49 @@ def ablation(name: str, scores: Path, words: Path, k: int | None = None, lists: 
         nonsense = [["".join(rng.sample(pieces, 2))] * 2 for _ in range(10)]
         tasks["nonsense copying"].append(two_lists(model, ["The list", "The same list again"], nonsense))
     counts: dict[str, Counter[str]] = {}
-    with torch.no_grad(), fast_matmul(model):
+    with torch.no_grad():
         for label, heads in ({"none": None} | head_sets(scores, k, 3)).items():
             hooks, counts[label] = mc.ablate_heads(model, heads) if heads else [], Counter()
             for task, prompts in tasks.items():
                 for tokens, spans in prompts:
-                    said = guesses(model, tokens, hooks)
+                    said = predictions(model, tokens, hooks).argmax(-1)
                     counts[label][task] += sum(said[span].equal(tokens[span]) for span in spans[2:])
     print(f"Right answers of {8 * lists}")
     show(pd.DataFrame(counts).T)
 
 
 @app.command()
-def patching(name: str, scores: Path, words: Path, k: int | None = None, trials: int = 24) -> None:
-    """Patch the heads, just before the last answer, from one pair of languages into a list in another pair."""
-    model, rng, sets = mc.load(name), random.Random(0), head_sets(scores, k, 1)
+def patching(name: str, scores: Path, words: Path, k: int | None = None, trials: int = 16) -> None:
+    """Patch the heads, just before the last answer, from a Spanish-French list into a German-English one."""
+    model, rng, sets = load_half_stored(name), random.Random(0), head_sets(scores, k, 1)
     entries = dictionary(words, ["French", "German", "Spanish"])
-    entries = sorted(entries, key=lambda entry: sum(len(mid_prompt(model, f" {word}")) for word in entry.values()))[
-        :200
-    ]
+    entries.sort(key=lambda entry: sum(len(mid_prompt(model, f" {word}")) for word in entry.values()))
+    entries = entries[:200]  # short words are common ones, which a small model knows
 
     def prompt(languages: Sequence[str], listed: Sequence[dict[str, str]]) -> tuple[Tensor, Tensor]:
         rows = [[entry[language] for language in languages] for entry in listed]
         tokens, spans = two_lists(model, [f"In {language}" for language in languages], rows)
         return tokens[: spans[-1].start], tokens[spans[-1]]
 
-    for origin, goal in (("Spanish French", "German English"), ("French English", "English Spanish")):
-        counts: dict[str, Counter[str]] = {label: Counter() for label in ("asked directly", "none", *sets)}
-        for concept in rng.sample(entries, trials):
-            others = rng.sample([entry for entry in entries if not set(entry.values()) & set(concept.values())], 9)
-            source, source_answer = prompt(origin.split(), [*others[:4], concept])
-            target, own_answer = prompt(goal.split(), others[4:])
-            direct, answer = prompt(goal.split(), [*others[4:-1], concept])
-            with torch.no_grad(), fast_matmul(model):
-                runs = {"asked directly": (direct, []), "none": (target, [])}
-                for label, heads in sets.items():
-                    runs[label] = target, mc.patch_heads(model, heads, source, -1, len(target) - 1)
-                for label, (tokens, hooks) in runs.items():
-                    said = guesses(model, torch.cat([tokens, answer]), hooks)[len(tokens) :]
-                    counts[label]["patched concept"] += said.equal(answer)
-                    counts[label]["starts the list's own answer"] += bool(said[0] == own_answer[0])
-                    counts[label]["starts the source's answer"] += bool(said[0] == source_answer[0])
-        print(f"From {origin.replace(' ', '-')} into {goal.replace(' ', '-')}, of {trials}")
-        show(pd.DataFrame(counts).T)
+    origin, goal, rows = ["Spanish", "French"], ["German", "English"], []
+    for concept in rng.sample(entries, trials):
+        others = rng.sample([entry for entry in entries if not set(entry.values()) & set(concept.values())], 9)
+        source, source_answer = prompt(origin, [*others[:4], concept])
+        target, own_answer = prompt(goal, others[4:])
+        direct, answer = prompt(goal, [*others[4:-1], concept])
+        runs = {"none": (target, []), "asked directly": (direct, [])}
+        runs |= {label: (target, mc.patch_heads(model, sets[label], source, -1, len(target) - 1)) for label in sets}
+        found = {}
+        for label, (tokens, hooks) in runs.items():
+            with torch.no_grad():
+                log_probs = predictions(model, torch.cat([tokens, answer]), hooks)[len(tokens) :]
+            said, found[label] = log_probs.argmax(-1), float(log_probs.gather(1, answer[:, None]).sum())
+            starts = [bool(said[0] == each[0]) for each in (own_answer, source_answer)]
+            rows.append((label, said.equal(answer), *starts, found[label] - found["none"]))
+    counted = ["the concept in English", "starts the list's own answer", "starts the source's French answer"]
+    groups = pd.DataFrame(rows, columns=["heads", *counted, "rise"]).groupby("heads", sort=False)
+    print(f"Answers of {trials}, and the rise in the log-probability of the concept in English")
+    show(groups[counted].sum().join(groups["rise"].agg(["mean", "sem"])))
 
 
 if __name__ == "__main__":

@@ -87,6 +87,7 @@ def test_bad_input(model):
         (lambda: mc.patch_heads(model, HEADS, "abc", [1, 2], 1), ValueError, "target of its own"),
         (lambda: mc.patch_heads(model, HEADS, torch.ones(2, 3, dtype=torch.long)), ValueError, r"\[pos\]"),
         (lambda: log_probs(model, "abc", mc.patch_heads(model, HEADS, TEXT, 9)), ValueError, "prompt has 4 tokens"),
+        (lambda: log_probs(model, "abc", mc.patch_heads(model, HEADS, TEXT, [1, 2], [3, -1])), ValueError, "twice"),
         (lambda: log_probs(model, "abc", mc.patch_heads(model, HEADS, TEXT)[1:]), ValueError, "whole list"),
     ]:
         with pytest.raises(error, match=message):

@@ -118,6 +118,15 @@ def test_half_precision_is_unembedded_in_float32(tiny_folder):
     np.testing.assert_allclose(mc.scan_heads(model, CLEAN, CORRUPT, ANSWER, -1, -1, "logprob"), exact, atol=0.05)
 
 
+def test_a_layer_without_heads_is_refused(tiny_folder, monkeypatch):
+    model = mc.load(tiny_folder("llama"), device="cpu")
+    hooks = {name: point for name, point in model.hook_dict.items() if name != "blocks.2.attn.hook_z"}
+    monkeypatch.setattr(type(model), "hook_dict", hooks)
+    for call in (lambda: mc.scan_heads(model, CLEAN, CORRUPT, ANSWER), lambda: mc.lens(model, [(0, 0)])):
+        with pytest.raises(ValueError, match=r"no attention heads in layers \[2\]"):
+            call()
+
+
 def test_bad_input(model):
     good = {"clean": CLEAN, "corrupt": CORRUPT, "answer": ANSWER}
     for change, error, message in [

@@ -13,7 +13,10 @@ from traitlets.config import Config
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
-NEED_HOOKED = {"tutorials/hooks"}
+MARKS = {
+    "tutorials/hooks": [pytest.mark.model, tiny.needs_hooked],
+    "tutorials/interventions": [pytest.mark.skip(reason="its model has 1.7B parameters; run it in JupyterLab")],
+}
 
 
 def code_cells(path):
@@ -26,12 +29,7 @@ def name_of(path):
 
 @pytest.mark.parametrize(
     "path",
-    [
-        pytest.param(
-            path, id=name_of(path), marks=[pytest.mark.model, tiny.needs_hooked] * (name_of(path) in NEED_HOOKED)
-        )
-        for path in NOTEBOOKS
-    ],
+    [pytest.param(path, id=name_of(path), marks=MARKS.get(name_of(path), [])) for path in NOTEBOOKS],
 )
 def test_notebook_runs(path, monkeypatch):
     """Each runs in a namespace of its own but in this process, which saves importing torch every time."""

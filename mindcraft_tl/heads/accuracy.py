@@ -19,7 +19,7 @@ from .arithmetic import clustered_error, held_out
 from .questions import check_task
 from ..model.weights import Provenance
 from ..views import analogies as views
-from ..views.canvas import picture_and_text
+from ..views.result import Result
 
 # %% ../../nbs/heads/accuracy.ipynb #0913115f
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ _COUNTS = {"n_heads": "Int64", "rank": "Int64"}
 
 # %% ../../nbs/heads/accuracy.ipynb #290fab1b
 @dataclass(frozen=True, eq=False, repr=False)
-class AnalogyScores:
+class AnalogyScores(Result):
     """How often a - b + d lands on c, by task, lens and layer. Made by `analogies`."""
 
     prefixes: dict[str, str]  # by task
@@ -109,8 +109,10 @@ class AnalogyScores:
             )
         return views.draw_sweep(self, rows, by, query_words)
 
-    def __repr__(self) -> str:
-        return views.analogies_text(self)
+    @property
+    def notes(self) -> list[str]:
+        return views.analogy_notes(self)
 
-    def _repr_mimebundle_(self, **_: object) -> Any:
-        return picture_and_text(self.plot(), repr(self))
+    def _table(self) -> pd.DataFrame:
+        rows = self.best()[["task", "lens", "layers", "accuracy", "se", "random_accuracy"]]
+        return rows.assign(without_query=self.best(False)["accuracy"])

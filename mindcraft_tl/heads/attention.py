@@ -14,8 +14,9 @@ from .sets import check_heads
 from ..model.activations import record
 from ..model.architecture import Model, check_model
 from ..model.hooks import Hook, check_hooks
+from ..model.patterns import token_strings
 from ..model.prompts import tokenize
-from ..views.attention import MAX_WEIGHTS, AttentionView, attention_view
+from ..views.attention import AttentionView, attention_view, check_size
 
 # %% ../../nbs/heads/attention.ipynb #669eae3b
 def head_attention(
@@ -30,12 +31,7 @@ def head_attention(
     check_model(model)
     chosen, hooks = check_heads(model, heads), check_hooks(model, fwd_hooks)
     (prompt,) = tokenize(model, [text], prepend_bos)
-    if len(chosen) * len(prompt) ** 2 > MAX_WEIGHTS:
-        raise ValueError(
-            f"{len(chosen)} heads over {len(prompt):,} tokens are more than the {MAX_WEIGHTS:,} attention weights "
-            "that a browser draws. Use a shorter text or fewer heads."
-        )
+    check_size(len(chosen), len(prompt))
     layers = record(model, prompt, [f"blocks.{layer}.attn.hook_pattern" for layer, _ in chosen], hooks)
     patterns = torch.stack([pattern[head] for pattern, (_, head) in zip(layers, chosen, strict=True)])
-    tokens = model.tokenizer.batch_decode([[token] for token in prompt])
-    return attention_view(tokens, patterns, [f"{layer}.{head}" for layer, head in chosen])
+    return attention_view(token_strings(model, prompt), patterns, [f"{layer}.{head}" for layer, head in chosen])

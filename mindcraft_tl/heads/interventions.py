@@ -95,6 +95,10 @@ def _to_source(z: Tensor, seen: Seen, heads: list[int], targets: list[int], valu
     if (length := z.shape[1]) == seen.shape[2]:  # else earlier tokens are in a cache, and were patched on their way in
         if outside := [target for target in targets if not -length <= target < length]:
             raise ValueError(f"target_at={outside[0]} is out of range: the prompt has {length} tokens.")
+        if len({target % length for target in targets}) < len(targets):
+            raise ValueError(
+                f"target_at={targets} names one of these {length} tokens twice. Give each a target of its own."
+            )
         for target, value in zip(targets, values, strict=True):
             z[:, target, heads] = value.to(z)
     return z

@@ -9,7 +9,7 @@ __all__ = ['Lenses', 'Lens', 'check_lenses', 'lens']
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import pandas as pd
 import torch
@@ -26,11 +26,11 @@ from ..model.circuits import ov_sum
 from ..model.hooks import Hook
 from ..model.weights import Provenance, provenance, warn_if_processed
 from ..views import lenses as views
-from ..views.canvas import picture_and_text
+from ..views.result import Result
 
 # %% ../../nbs/heads/lens.ipynb #5276f101
 @dataclass(frozen=True, eq=False, repr=False)
-class Lens:
+class Lens(Result):
     """The sum of W_V W_O over some heads, applied to a state as `h @ matrix`. Made by `lens`."""
 
     matrix: Float[Tensor, "d_model d_model"]
@@ -95,11 +95,12 @@ class Lens:
             raise ValueError("The model has no tokenizer. Give it one with model.set_tokenizer(...).")
         return whole_number("top", top, 1, min(MAX_TOP, model.cfg.d_vocab))
 
+    @property
+    def notes(self) -> list[str]:
+        return [views.lens_caption(self)]
+
     def __repr__(self) -> str:
         return f"<{views.lens_title(self)} of {self.provenance.model}>"
-
-    def _repr_mimebundle_(self, **_: object) -> Any:
-        return picture_and_text(self.plot(), repr(self))
 
 # %% ../../nbs/heads/lens.ipynb #39fb983b
 Lenses: TypeAlias = Mapping[str, Lens | None] | Lens

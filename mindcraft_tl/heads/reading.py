@@ -21,10 +21,11 @@ from ..model.architecture import Model, whole_number
 from ..model.capture import layer_hooks
 from ..model.decoding import decode_states
 from ..model.hooks import Hook, check_hooks, has_user_hooks
+from ..model.patterns import token_strings
 from ..model.prompts import starts_with_bos, tokenize
 from ..model.weights import Provenance, provenance
 from ..views import lenses as views
-from ..views.canvas import picture_and_text
+from ..views.result import Result
 
 # %% ../../nbs/heads/reading.ipynb #322900df
 MAX_TOP = 100
@@ -36,14 +37,14 @@ def top_tokens(model: Model, states: Float[Tensor, "pos d_model"], top: int) -> 
     ids, log_probs = torch.cat([each.indices for each in found]), torch.cat([each.values for each in found])
     frame = pd.MultiIndex.from_product([range(len(states)), range(top)], names=["position", "rank"]).to_frame(False)
     return frame.assign(
-        token=model.tokenizer.batch_decode(ids.reshape(-1, 1).tolist()),
+        token=token_strings(model, tuple(ids.flatten().tolist())),
         token_id=ids.flatten().tolist(),
         probability=log_probs.exp().flatten().tolist(),
     )
 
 # %% ../../nbs/heads/reading.ipynb #b1673cb0
 @dataclass(frozen=True, eq=False, repr=False)
-class LensTable:
+class LensTable(Result):
     """The top tokens at each layer and position, through the logit lens and a lens of heads. Made by `Lens.read`."""
 
     tokens: tuple[str, ...]  # of the prompt
@@ -60,11 +61,12 @@ class LensTable:
         """The likeliest token in each cell, shaded by its probability."""
         return views.draw_table(self)
 
+    @property
+    def notes(self) -> list[str]:
+        return [views.table_caption(self)]
+
     def __repr__(self) -> str:
         return views.table_text(self)
-
-    def _repr_mimebundle_(self, **_: object) -> Any:
-        return picture_and_text(self.plot(), repr(self))
 
 # %% ../../nbs/heads/reading.ipynb #043f307d
 def check_indices(name: str, indices: int | Iterable[int], count: int) -> list[int]:
@@ -104,5 +106,5 @@ def read_states(
             frame = top_tokens(model, chosen if matrix is None else chosen @ matrix, top)
             frames[name, layer] = frame.assign(position=[positions[index] for index in frame["position"]])
     rows = pd.concat(frames, names=["lens", "layer"]).droplevel(-1).reset_index()
-    tokens = tuple(model.tokenizer.batch_decode([[token] for token in prompt]))
+    tokens = tuple(token_strings(model, prompt))
     return LensTable(tokens, bos, bool(hooks) or has_user_hooks(model), provenance(model), rows)

@@ -27,7 +27,7 @@ from ..model.branching import Head
 from ..model.weights import Provenance
 from ..trees.storage import PathLike, damaged, read_result, write_result
 from ..views import heads as views
-from ..views.canvas import picture_and_text
+from ..views.result import Result
 
 # %% ../../nbs/heads/scores.ipynb #89f8613f
 KINDS = ("token", "concept")
@@ -63,7 +63,7 @@ def split_half(effects: Float[Tensor, "example layer head"], k: int) -> tuple[fl
 
 # %% ../../nbs/heads/scores.ipynb #1fd1a6bf
 @dataclass(frozen=True, eq=False, repr=False)
-class HeadScores:
+class HeadScores(Result):
     """Token and concept copying scores. Made by `find_heads`, `HeadScores.load` or `HeadScores.from_published`."""
 
     metric: str
@@ -210,8 +210,9 @@ class HeadScores:
     def _quantity(self) -> str:
         return f"rise in {METRICS[self.metric]}"
 
+    @property
+    def notes(self) -> list[str]:
+        return [views.heads_caption(self)]
+
     def __repr__(self) -> str:
         return self.summary(min(self._count(None), 10))
-
-    def _repr_mimebundle_(self, **_: object) -> Any:
-        return picture_and_text(self.plot(), repr(self))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..model.architecture import Model, shape_of, whole_number
 from ..model.branching import Head
+from ..model.circuits import require_heads
 
 # %% ../../nbs/heads/sets.ipynb #7db2625e
 Grid: TypeAlias = tuple[int, int]  # layers, heads in each
@@ -40,6 +41,7 @@ class ScoredHeads(list[Head]):
 
 
 def grid_of(model: Model) -> Grid:
+    require_heads(model)
     shape = shape_of(model)
     return shape.n_layers, shape.n_heads
 

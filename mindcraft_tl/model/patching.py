@@ -20,6 +20,7 @@ from .activations import record, run_alone
 from .architecture import Model, shape_of
 from .branching import Head, branch_logits, overwrite
 from .capture import capture, layer_hooks, progress_bar, require_finite
+from .circuits import require_heads
 from .decoding import logits_at
 from .hooks import Hook, evaluating
 from .layouts import TOKEN_BUDGET, Layout, choose_layout, packing_limit, passes
@@ -94,6 +95,7 @@ def patch_each_head(
     model: Model, trials: Sequence[Trial], hooks: Sequence[Hook] = (), description: str = "Scanning heads"
 ) -> tuple[Float[Tensor, " trial"], Float[Tensor, "trial layer head"]]:
     """The answer's log-probability on each corrupt prompt, and its rise when each head is patched."""
+    require_heads(model)
     layout = choose_layout(model, [trial.corrupt for trial in trials], hooks)
     found = []
     with evaluating(model), progress_bar(description, len(trials), "example") as bar:
