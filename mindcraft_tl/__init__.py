@@ -21,6 +21,16 @@ if TYPE_CHECKING:
     from .evidence.relations import embedding_distance, sharpness
     from .evidence.stability import stability
     from .evidence.steering import steering_check
+    from .heads.accuracy import AnalogyScores
+    from .heads.analogies import analogies, analogy
+    from .heads.attention import head_attention
+    from .heads.find import find_heads
+    from .heads.interventions import ablate_heads, patch_heads
+    from .heads.lens import Lens, lens
+    from .heads.reading import LensTable
+    from .heads.scan import scan_heads
+    from .heads.scores import HeadScores
+    from .heads.tree import LensTree, lens_tree
     from .model.loading import load
     from .model.spectra import Spectrum, value_spectrum
     from .trees.build import concept_tree
@@ -30,10 +40,18 @@ if TYPE_CHECKING:
     from .trees.tree import ConceptTree
 
 __all__ = [
+    "AnalogyScores",
     "ConceptTree",
+    "HeadScores",
+    "Lens",
+    "LensTable",
+    "LensTree",
     "Spectrum",
     "Swap",
+    "ablate_heads",
     "additivity",
+    "analogies",
+    "analogy",
     "causal_check",
     "compare",
     "concept_direction",
@@ -43,10 +61,16 @@ __all__ = [
     "controls",
     "embedding_distance",
     "explore",
+    "find_heads",
+    "head_attention",
     "highlight",
+    "lens",
+    "lens_tree",
     "load",
+    "patch_heads",
     "probe_check",
     "propagation",
+    "scan_heads",
     "sharpness",
     "stability",
     "steering_check",
@@ -56,10 +80,18 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AnalogyScores": "heads.accuracy",
     "ConceptTree": "trees.tree",
+    "HeadScores": "heads.scores",
+    "Lens": "heads.lens",
+    "LensTable": "heads.reading",
+    "LensTree": "heads.tree",
     "Spectrum": "model.spectra",
     "Swap": "trees.swaps",
+    "ablate_heads": "heads.interventions",
     "additivity": "evidence.additivity",
+    "analogies": "heads.analogies",
+    "analogy": "heads.analogies",
     "causal_check": "evidence.causal",
     "compare": "evidence.comparison",
     "concept_direction": "evidence.directions",
@@ -69,10 +101,16 @@ _HOMES = {
     "controls": "evidence.controls",
     "embedding_distance": "evidence.relations",
     "explore": "discover.explore",
+    "find_heads": "heads.find",
+    "head_attention": "heads.attention",
     "highlight": "evidence.highlight",
+    "lens": "heads.lens",
+    "lens_tree": "heads.tree",
     "load": "model.loading",
+    "patch_heads": "heads.interventions",
     "probe_check": "evidence.probe",
     "propagation": "evidence.propagation",
+    "scan_heads": "heads.scan",
     "sharpness": "evidence.relations",
     "stability": "evidence.stability",
     "steering_check": "evidence.steering",

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DEFAULT_MODEL', 'FIGURE_FORMATS', 'ModelName', 'Dtype', 'Device', 'DeviceMap', 'MaxMemory', 'OffloadFolder',
-           'RemoteCode', 'AsJson', 'app', 'tree', 'main']
+           'RemoteCode', 'AsJson', 'app', 'tree', 'heads', 'main']
 
 # %% ../nbs/cli.ipynb #f2d25592
 import json
@@ -13,7 +13,7 @@ import sys
 import textwrap
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -40,6 +40,11 @@ def _commands() -> None:
     """At which layer does a language model tell two concepts apart?"""
 
 # %% ../nbs/cli.ipynb #11eb6389
+def _load(name: str, dtype: str, device: Any, device_map: Any, max_memory: Any, folder: Any, remote_code: bool) -> Any:
+    placement = {"device_map": device_map, "max_memory": max_memory, "offload_folder": folder}
+    return mc.load(name, dtype, device, **placement, trust_remote_code=remote_code)
+
+
 def _check_outputs(figure: Path | None, *others: Path | None) -> None:
     from mindcraft_tl.trees.storage import check_destination
 
@@ -102,15 +107,7 @@ def tree(
     _check_tree(text, pairs, method, k, tau)
     _check_llm(pairs, llm, llm_model)
     _check_outputs(figure, save, report)
-    loaded = mc.load(
-        model,
-        dtype,
-        device,
-        device_map=device_map,
-        max_memory=max_memory,
-        offload_folder=offload_folder,
-        trust_remote_code=trust_remote_code,
-    )
+    loaded = _load(model, dtype, device, device_map, max_memory, offload_folder, trust_remote_code)
     chosen = mc.suggest_pairs(loaded, text, llm=llm, llm_model=llm_model) if llm else pairs or None
     result = mc.concept_tree(loaded, text, chosen, method, k, tau, prepend_bos=bos, chat=chat)
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
@@ -122,6 +119,44 @@ def tree(
         result.plot().savefig(figure.expanduser(), dpi=200)
     if report:
         result.report(report)
+
+# %% ../nbs/cli.ipynb #61652f16
+@app.command()
+def heads(
+    model: ModelName = DEFAULT_MODEL,
+    seed: Annotated[int, typer.Option(help="Draws the examples.")] = 0,
+    entities: Annotated[Path | None, typer.Option(help="A text file with a word or name on each line.")] = None,
+    n_token: Annotated[int, typer.Option(help="Examples for the token scores.")] = 32,
+    n_concept: Annotated[int, typer.Option(help="Examples for the concept scores, at most one an entity.")] = 128,
+    metric: Annotated[str, typer.Option(help="logprob, or the paper's prob.")] = "logprob",
+    top: Annotated[int, typer.Option(help="How many heads of each kind to list.")] = 10,
+    dtype: Dtype = "float32",
+    device: Device = None,
+    device_map: DeviceMap = None,
+    max_memory: MaxMemory = None,
+    offload_folder: OffloadFolder = None,
+    trust_remote_code: RemoteCode = False,
+    as_json: AsJson = False,
+    save: Annotated[Path | None, typer.Option(help="Save the scores, for HeadScores.load.")] = None,
+    figure: Annotated[Path | None, typer.Option(help="Draw the heat maps to a .png, .svg or .pdf file.")] = None,
+) -> None:
+    """Find the heads that copy tokens and the heads that copy whole words."""
+    from mindcraft_tl.heads.files import read_text
+    from mindcraft_tl.heads.find import check_search
+    from mindcraft_tl.model.architecture import whole_number
+
+    check_search(seed, n_token, n_concept, metric)
+    whole_number("top", top, 1)
+    _check_outputs(figure, save)
+    listed = read_text(entities).splitlines() if entities else None
+    loaded = _load(model, dtype, device, device_map, max_memory, offload_folder, trust_remote_code)
+    top = min(top, loaded.cfg.n_layers * loaded.cfg.n_heads)
+    scores = mc.find_heads(loaded, seed, entities=listed, n_token=n_token, n_concept=n_concept, metric=metric)
+    print(json.dumps(scores.to_dict(top), indent=2) if as_json else scores.summary(top))
+    if save:
+        scores.save(save)
+    if figure:
+        scores.plot(top).savefig(figure.expanduser(), dpi=200)
 
 # %% ../nbs/cli.ipynb #66599e6b
 def _say(kind: str, message: object) -> None:

@@ -43,9 +43,9 @@ def test_the_order_of_the_words_changes_nothing(model):
 
 
 def test_200_words_share_their_passes(model, monkeypatch):
-    lengths, run = [], layouts._run_trie
+    lengths, run = [], layouts.run_trie
     monkeypatch.setattr(
-        layouts, "_run_trie", lambda model, trie, hooks: lengths.append(len(trie.tokens)) or run(model, trie, hooks)
+        layouts, "run_trie", lambda model, trie, *a, **k: lengths.append(len(trie.tokens)) or run(model, trie, *a, **k)
     )
     hierarchy = mc.concept_hierarchy(model, "A long shared beginning: {}.", [f"{n:03}" for n in range(200)])
     assert len(lengths) <= 3 and sum(lengths) < 200 * 3

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .architecture import Model
+from .architecture import Model, device_of
 from .layouts import Layout, Pass, passes
 from .prompts import Tokens
 
@@ -54,7 +54,7 @@ def run_passes(model: Model, prompts: Sequence[Tokens], layout: Layout, run: Cal
                     raise
                 if len(one_pass.prompts) == 1:
                     raise MemoryError(
-                        f"Out of memory on {model.cfg.device} with one prompt of {len(left[one_pass.prompts[0]]):,} "
+                        f"Out of memory on {device_of(model)} with one prompt of {len(left[one_pass.prompts[0]]):,} "
                         "tokens. Shorten it, free the device, or load the model in bfloat16 or with max_memory."
                     ) from error
                 break

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from .architecture import Model
+from .architecture import Model, device_of
 from mindcraft_tl.model.capture import (
     LOGITS,
     Patch,
@@ -66,5 +66,5 @@ def mean_embedding(model: Model, tokens: Sequence[int]) -> Float[Tensor, " d_mod
 def rounded_values(
     model: Model, prompts: Sequence[Tokens], hooks: Sequence[Hook]
 ) -> Float[Tensor, "prompt layer kv_head d_head"]:
-    with torch.autocast(torch.device(model.cfg.device).type, torch.bfloat16, cache_enabled=False):
+    with torch.autocast(device_of(model).type, torch.bfloat16, cache_enabled=False):
         return capture_values(model, prompts, hooks)
