@@ -1,12 +1,10 @@
-"""The figures on ablation and patching in docs/claims-heads.md.
+"""The figures on ablation and patching in docs/claims.md.
 
-    python benchmarks/head_interventions.py search MODEL SCORES
     python benchmarks/head_interventions.py ablation MODEL SCORES WORDS
     python benchmarks/head_interventions.py patching MODEL SCORES WORDS
 
-MODEL is one published in bfloat16, such as SmolLM2. SCORES is written by `search`, which is `mindcraft heads --save` in
-less memory. WORDS is the folder of Todd et al.'s translation lists. An answer is right if each of its tokens is the
-likeliest one, given the right tokens before it.
+SCORES is a file from `mindcraft heads --save`, and WORDS the folder of Todd et al.'s translation lists. An answer is
+right if each of its tokens is the likeliest one, given the right tokens before it.
 """
 
 import json
@@ -19,12 +17,12 @@ from typing import Any
 import pandas as pd
 import torch
 import typer
-from half_stored import load_half_stored
 from head_lenses import overlap, show
 from torch import Tensor
 
 import mindcraft_tl as mc
 from mindcraft_tl.heads.copying import mid_prompt
+from mindcraft_tl.model.matmul import fast_matmul
 
 app = typer.Typer(add_completion=False)
 
@@ -61,7 +59,8 @@ def two_lists(model: Any, titles: Sequence[str], rows: Sequence[Sequence[str]]) 
 
 def predictions(model: Any, tokens: Tensor, hooks: Sequence[Any]) -> Tensor:
     """Log-probabilities for each position's token, given those before it."""
-    return model.run_with_hooks(tokens[None], fwd_hooks=hooks)[0].log_softmax(-1).roll(1, 0)
+    with fast_matmul(model):
+        return model.run_with_hooks(tokens[None], fwd_hooks=hooks)[0].log_softmax(-1).roll(1, 0)
 
 
 def head_sets(scores: Path, k: int | None, draws: int) -> dict[str, Any]:
@@ -72,18 +71,9 @@ def head_sets(scores: Path, k: int | None, draws: int) -> dict[str, Any]:
 
 
 @app.command()
-def search(name: str, scores: Path, n_token: int = 6, n_concept: int = 10) -> None:
-    """Save head scores from few examples: on a CPU, each takes a 1.7B model up to a minute."""
-    heads = mc.find_heads(load_half_stored(name), n_token=n_token, n_concept=n_concept)
-    heads.save(scores)
-    print(heads)
-    show(heads.agreement())
-
-
-@app.command()
-def ablation(name: str, scores: Path, words: Path, k: int | None = None, lists: int = 4) -> None:
+def ablation(name: str, scores: Path, words: Path, k: int | None = None, lists: int = 8) -> None:
     """Right answers among the last eight of lists of ten, with each set of heads mean-ablated."""
-    model, rng, entries = load_half_stored(name), random.Random(0), dictionary(words, ["French"])
+    model, rng, entries = mc.load(name), random.Random(0), dictionary(words, ["French"])
     pieces = sorted({entry["English"][:3] for entry in entries})
     tasks: dict[str, list[tuple[Tensor, list[slice]]]] = {"translation": [], "nonsense copying": []}
     for _ in range(lists):
@@ -104,9 +94,9 @@ def ablation(name: str, scores: Path, words: Path, k: int | None = None, lists: 
 
 
 @app.command()
-def patching(name: str, scores: Path, words: Path, k: int | None = None, trials: int = 16) -> None:
+def patching(name: str, scores: Path, words: Path, k: int | None = None, trials: int = 24) -> None:
     """Patch the heads, just before the last answer, from a Spanish-French list into a German-English one."""
-    model, rng, sets = load_half_stored(name), random.Random(0), head_sets(scores, k, 1)
+    model, rng, sets = mc.load(name), random.Random(0), head_sets(scores, k, 1)
     entries = dictionary(words, ["French", "German", "Spanish"])
     entries.sort(key=lambda entry: sum(len(mid_prompt(model, f" {word}")) for word in entry.values()))
     entries = entries[:200]  # short words are common ones, which a small model knows

@@ -1,4 +1,4 @@
-"""The figures on heads and lenses in docs/claims-heads.md.
+"""The figures on heads and lenses in docs/claims.md.
 
     python benchmarks/head_lenses.py induction
     python benchmarks/head_lenses.py analogies MODEL SCORES QUESTIONS   word2vec's questions-words.txt

@@ -769,6 +769,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'mindcraft_tl/model/weights.py'),
                                             'mindcraft_tl.model.weights._dequantiser': ( 'model/weights.html#_dequantiser',
                                                                                          'mindcraft_tl/model/weights.py'),
+                                            'mindcraft_tl.model.weights._from_bitsandbytes': ( 'model/weights.html#_from_bitsandbytes',
+                                                                                               'mindcraft_tl/model/weights.py'),
                                             'mindcraft_tl.model.weights._holder': ( 'model/weights.html#_holder',
                                                                                     'mindcraft_tl/model/weights.py'),
                                             'mindcraft_tl.model.weights._versions': ( 'model/weights.html#_versions',

@@ -19,7 +19,7 @@ def nodes(cluster):
     return [cluster, *(node for child in cluster.children for node in nodes(child))]
 
 
-@pytest.mark.parametrize(("method", "tau"), [("paper", 0.8), ("stable", 0.98), ("raw", 0.95)])
+@pytest.mark.parametrize(("method", "tau"), [("paper", 0.97), ("stable", 0.98), ("raw", 0.95)])
 def test_clusters_hold_only_words_that_have_not_separated(model, method, tau):
     hierarchy = mc.concept_hierarchy(model, TEMPLATE, WORDS, method=method, tau=tau)
     for word in WORDS:

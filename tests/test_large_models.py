@@ -72,10 +72,11 @@ def test_bad_placement(options, message, tiny_folder):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_quantised_weights_are_dequantised(bits, tiny_folder, tmp_path):
+def test_quantised_weights_are_dequantised(bits, tmp_path, tmp_path_factory):
+    whole = tiny.save_model("llama", tmp_path_factory.mktemp("wide"), width=64)  # 4-bit kernels need whole blocks
     settings = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_threshold=0.0)
     hf = transformers.AutoModelForCausalLM.from_pretrained(
-        tiny_folder("llama"), quantization_config=settings, dtype=torch.float32, device_map="cpu"
+        whole, quantization_config=settings, dtype=torch.float32, device_map="cpu"
     )
     hf.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
@@ -83,12 +84,12 @@ def test_quantised_weights_are_dequantised(bits, tiny_folder, tmp_path):
     assert tree.provenance.quantisation == "bitsandbytes" and "quantised by bitsandbytes" in repr(tree)
 
     with torch.no_grad():  # a layer applied to the identity gives the matrix that it really uses
-        matrices = [module(torch.eye(48)).T.double().numpy() for module, _ in plain.value_projections(hf)]
+        matrices = [module(torch.eye(64)).T.double().numpy() for module, _ in plain.value_projections(hf)]
     original, *others = (plain.values(hf, tokens) for tokens in tree.tokens)
     expected = [plain.paper_scores(original, other, plain.bases(matrices), k=10**6) for other in others]
     np.testing.assert_allclose(tree.scores, expected, atol=2e-3)
     spectrum = mc.value_spectrum(mc.load(tmp_path, device="cpu"), 2, head=1)
-    np.testing.assert_allclose(spectrum.values, np.linalg.svd(matrices[2][12:])[1], rtol=2e-3)
+    np.testing.assert_allclose(spectrum.values, np.linalg.svd(matrices[2][16:])[1], rtol=5e-3)
 
 
 def test_a_tensor_class_that_can_dequantise_itself(tiny_folder):

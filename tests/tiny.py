@@ -47,10 +47,10 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 
-def save_model(name, folder):
+def save_model(name, folder, width=48):
     """Write the model to `folder`. Biases and norms are random too, so that leaving one out shows."""
     model_type, settings = (ARCHITECTURES | HYBRIDS)[name]
-    common = {"vocab_size": 264, "hidden_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4}
+    common = {"vocab_size": 264, "hidden_size": width, "num_hidden_layers": 4, "num_attention_heads": 4}
     special = {"max_position_embeddings": 256, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     torch.manual_seed(0)
     hf = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **common, **special, **settings))

@@ -26,12 +26,22 @@ from .architecture import Model, attention_layers, dtype_of, hf_config, is_bridg
 Projection: TypeAlias = Literal["V", "O"]
 
 # %% ../../nbs/model/weights.ipynb #a5c861e5
+def _from_bitsandbytes(linear: Any) -> Any:
+    from bitsandbytes import matmul_4bit
+    from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+
+    state: Any = getattr(linear.weight, "quant_state", None)
+    if getattr(state, "packing_format_for_cpu", False):
+        # On some CPUs the first pass reorders 4-bit weights, and dequantising them then gives wrong numbers.
+        identity = torch.eye(linear.in_features, dtype=linear.compute_dtype)
+        return matmul_4bit(identity, linear.weight, quant_state=state).T
+    return dequantize_bnb_weight(linear.weight, getattr(linear, "state", None))
+
+
 def _dequantiser(linear: Any) -> Callable[[], Tensor] | None:
     kind = type(getattr(linear, "weight", None))
     if kind.__module__.startswith("bitsandbytes."):
-        from transformers.integrations.bitsandbytes import dequantize_bnb_weight
-
-        return lambda: dequantize_bnb_weight(linear.weight, getattr(linear, "state", None))
+        return lambda: _from_bitsandbytes(linear)
     if getattr(kind, "dequantize", Tensor.dequantize) is not Tensor.dequantize:
         return lambda: linear.weight.dequantize()
     return None
