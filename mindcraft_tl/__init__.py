@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from .heads.tree import LensTree, lens_tree
     from .model.loading import load
     from .model.spectra import Spectrum, value_spectrum
+    from .studies.result import Study
+    from .studies.runner import study
     from .trees.build import concept_tree
     from .trees.hierarchy import concept_hierarchy
     from .trees.paths import concept_paths
@@ -47,6 +49,7 @@ __all__ = [
     "LensTable",
     "LensTree",
     "Spectrum",
+    "Study",
     "Swap",
     "ablate_heads",
     "additivity",
@@ -74,6 +77,7 @@ __all__ = [
     "sharpness",
     "stability",
     "steering_check",
+    "study",
     "suggest_pairs",
     "sweep",
     "value_spectrum",
@@ -87,6 +91,7 @@ _HOMES = {
     "LensTable": "heads.reading",
     "LensTree": "heads.tree",
     "Spectrum": "model.spectra",
+    "Study": "studies.result",
     "Swap": "trees.swaps",
     "ablate_heads": "heads.interventions",
     "additivity": "evidence.additivity",
@@ -114,6 +119,7 @@ _HOMES = {
     "sharpness": "evidence.relations",
     "stability": "evidence.stability",
     "steering_check": "evidence.steering",
+    "study": "studies.runner",
     "suggest_pairs": "discover.suggest",
     "sweep": "evidence.comparison",
     "value_spectrum": "model.spectra",

@@ -4,14 +4,16 @@
 
 # %% auto #0
 __all__ = ['DEFAULT_MODEL', 'FIGURE_FORMATS', 'ModelName', 'Dtype', 'Device', 'DeviceMap', 'MaxMemory', 'OffloadFolder',
-           'RemoteCode', 'AsJson', 'app', 'tree', 'heads', 'main']
+           'RemoteCode', 'Method', 'Components', 'Tau', 'Bos', 'Chat', 'Report', 'AsJson', 'app', 'Column', 'tree',
+           'heads', 'study', 'main']
 
-# %% ../nbs/cli.ipynb #f2d25592
+# %% ../nbs/cli.ipynb #93456dc5
 import json
 import os
 import sys
 import textwrap
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +21,7 @@ import typer
 
 import mindcraft_tl as mc
 
-# %% ../nbs/cli.ipynb #016855b3
+# %% ../nbs/cli.ipynb #fc072a2a
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FIGURE_FORMATS = (".png", ".svg", ".pdf")
 
@@ -30,6 +32,12 @@ DeviceMap = Annotated[str | None, typer.Option(help="Accelerate's, such as auto:
 MaxMemory = Annotated[str | None, typer.Option(help="Such as 6GB: run on the CPU, with the rest of the model on disk.")]
 OffloadFolder = Annotated[Path | None, typer.Option(help="For offloaded weights that cannot be read where they are.")]
 RemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")]
+Method = Annotated[str, typer.Option(help="paper, raw or stable.")]
+Components = Annotated[int, typer.Option("--k", "-k", help="Components that the paper's method keeps.")]
+Tau = Annotated[float | None, typer.Option(help="The threshold. By default the method's own.")]
+Bos = Annotated[bool | None, typer.Option("--bos/--no-bos", help="Begin with BOS. By default as the model does.")]
+Chat = Annotated[bool, typer.Option("--chat", help="Wrap the text in the model's chat template.")]
+Report = Annotated[Path | None, typer.Option(help="Write a self-contained HTML report.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -71,7 +79,7 @@ def _check_llm(pairs: list[str], llm: str | None, llm_model: str | None) -> None
         raise ValueError("--llm suggests pairs, but pairs were given. Leave out one or the other.")
     choose_llm(llm, llm_model)
 
-# %% ../nbs/cli.ipynb #c13fd0ab
+# %% ../nbs/cli.ipynb #5bbdaa92
 @app.command()
 def tree(
     text: Annotated[str, typer.Argument(metavar="TEXT", help="The prompt.")],
@@ -79,13 +87,11 @@ def tree(
         list[str] | None, typer.Argument(metavar="[PAIR...]", help="Each as word/replacement. By default suggested.")
     ] = None,
     model: ModelName = DEFAULT_MODEL,
-    method: Annotated[str, typer.Option(help="paper, raw or stable.")] = "paper",
-    k: Annotated[int, typer.Option("--k", "-k", help="Components that the paper's method keeps.")] = 10,
-    tau: Annotated[float | None, typer.Option(help="The threshold. By default the method's own.")] = None,
-    bos: Annotated[
-        bool | None, typer.Option("--bos/--no-bos", help="Begin with BOS. By default as the model does.")
-    ] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Wrap the text in the model's chat template.")] = False,
+    method: Method = "paper",
+    k: Components = 10,
+    tau: Tau = None,
+    bos: Bos = None,
+    chat: Chat = False,
     dtype: Dtype = "float32",
     device: Device = None,
     device_map: DeviceMap = None,
@@ -95,7 +101,7 @@ def tree(
     as_json: AsJson = False,
     save: Annotated[Path | None, typer.Option(help="Save the tree, for ConceptTree.load.")] = None,
     figure: Annotated[Path | None, typer.Option(help="Draw the tree to a .png, .svg or .pdf file.")] = None,
-    report: Annotated[Path | None, typer.Option(help="Write a self-contained HTML report.")] = None,
+    report: Report = None,
     llm: Annotated[
         str | None,
         typer.Option(metavar="URL", help="Suggest pairs with an OpenAI-compatible endpoint. Key: MINDCRAFT_LLM_KEY."),
@@ -157,6 +163,83 @@ def heads(
         scores.save(save)
     if figure:
         scores.plot(top).savefig(figure.expanduser(), dpi=200)
+
+# %% ../nbs/cli.ipynb #f61f833f
+Column = Annotated[str | None, typer.Option(metavar="NAME", help="The column that plays this part.")]
+
+
+@app.command()
+def study(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="A published data set, or your own table.")],
+    out: Annotated[Path, typer.Option(help="The folder of results. The same command resumes it.")],
+    model: ModelName = DEFAULT_MODEL,
+    method: Method = "paper",
+    k: Components = 10,
+    tau: Tau = None,
+    bos: Bos = None,
+    chat: Chat = False,
+    ending: Annotated[str, typer.Option(help="Add this to every text, so that all end alike.")] = "",
+    suggest: Annotated[int, typer.Option(help="Suggest this many pairs for a row that has only a text.")] = 0,
+    text_column: Column = None,
+    counterfactual_column: Column = None,
+    word_column: Column = None,
+    replacement_column: Column = None,
+    id_column: Column = None,
+    group_column: Column = None,
+    cluster_column: Column = None,
+    encoding: Annotated[str, typer.Option(help="Of a text file, such as cp1252 or utf-16.")] = "utf-8",
+    sheet: Annotated[str | None, typer.Option(help="Of a workbook, if several hold pairs.")] = None,
+    dtype: Dtype = "float32",
+    device: Device = None,
+    device_map: DeviceMap = None,
+    max_memory: MaxMemory = None,
+    offload_folder: OffloadFolder = None,
+    trust_remote_code: RemoteCode = False,
+    as_json: AsJson = False,
+    csv: Annotated[Path | None, typer.Option(help="Export the pairs for a spreadsheet.")] = None,
+    figure: Annotated[Path | None, typer.Option(help="Draw the shares by layer to a .png, .svg or .pdf file.")] = None,
+    report: Report = None,
+) -> None:
+    """Find the branching layer of every pair in FILE."""
+    from mindcraft_tl.studies.inputs import Reading
+    from mindcraft_tl.studies.runner import run_study
+    from mindcraft_tl.studies.team import join_team
+    from mindcraft_tl.trees.scores import choose_scoring
+
+    names = {"text": text_column, "counterfactual": counterfactual_column, "word": word_column, "id": id_column}
+    names |= {"replacement": replacement_column, "group": group_column, "cluster": cluster_column}
+    reading = Reading({role: name for role, name in names.items() if name}, ending, suggest, encoding, sheet)
+    scoring, team = choose_scoring(method, k, tau, rank=None), join_team()
+    _check_beside(out, figure, csv, report, inputs=files)
+    team.first(lambda: _check_outputs(figure, csv, report))
+    place = team.device if (device, device_map, max_memory) == (None, None, None) else device
+    load = partial(_load, model, dtype, place, device_map, max_memory, offload_folder, trust_remote_code)
+    run_study(team, load, files, out, reading, scoring, bos, chat)
+    if team.rank == 0:
+        _show_study(mc.Study.load(out), as_json, csv, figure, report)
+
+
+def _check_beside(folder: Path, *outputs: Path | None, inputs: list[Path]) -> None:
+    for path in filter(None, outputs):
+        target = path.expanduser().resolve()
+        if target in [each.expanduser().resolve() for each in inputs]:
+            raise ValueError(f"{str(path)!r} is the input, and would be overwritten. Give the output another name.")
+        if target.is_relative_to(folder.expanduser().resolve()):
+            raise ValueError(f"{str(path)!r} is inside the study's folder, which holds only Parquet. Put it beside it.")
+
+
+def _show_study(result: "mc.Study", as_json: bool, csv: Path | None, figure: Path | None, report: Path | None) -> None:
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+    for row in result.skipped.head(5).itertuples():
+        _say("warning", f"Row {row.row} of {row.file} is left out: {row.reason}")
+    if len(result.skipped) > 5:
+        _say("warning", f"So are {len(result.skipped) - 5:,} more. --json and --report list them.")
+    if csv:
+        result.to_csv(csv)
+    if figure:
+        result.plot().savefig(figure.expanduser(), dpi=200)
+    if report:
+        result.report(report)
 
 # %% ../nbs/cli.ipynb #66599e6b
 def _say(kind: str, message: object) -> None:

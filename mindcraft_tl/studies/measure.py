@@ -80,7 +80,8 @@ class Measurer:
         """The Parquet files of a chunk's pairs and of its unusable rows; the second is empty if there are none."""
         if not all(item.counterfactual or item.problem for item in items):
             suggest_locally("The soup was cold today.", 1)  # if its models cannot be had, no row is to blame
-        rows, prompts, skipped = [], [], []
+        rows: list[dict[str, Any]] = []
+        prompts, skipped = [], []
         for item in items:
             try:
                 if item.problem:

@@ -8,6 +8,7 @@ __all__ = ['DEFAULT_TAU', 'unit_vectors', 'cosine', 'keep_largest', 'Scoring', '
 # %% ../../nbs/trees/scores.ipynb #975bd910
 from dataclasses import dataclass, replace
 from numbers import Real
+from types import EllipsisType
 
 import torch
 from jaxtyping import Float
@@ -46,6 +47,15 @@ class Scoring:
     def __str__(self) -> str:
         k = f", k = {self.k}" if self.method == "paper" else ""
         return f"method {self.method}{k}, τ = {self.tau}"
+
+    def changed(
+        self, k: int | None, tau: float | None | EllipsisType, method: str | None, rank: int | None
+    ) -> "Scoring":
+        """Settings left out are kept, except that another method brings its own τ."""
+        method = self.method if method is None else method
+        if isinstance(tau, EllipsisType):
+            tau = self.tau if method == self.method else None
+        return choose_scoring(method, self.k if k is None else k, tau, rank)
 
     def features(self, trace: Trace, per_head: bool = False) -> Float[Tensor, "text layer *kv_head d"]:
         """The vectors whose cosine is taken."""

@@ -28,7 +28,7 @@ from ..model.prompts import Tokens, starts_with_bos
 from ..model.weights import Provenance
 from .paths import Trace
 from .report import write_report
-from .scores import Scoring, choose_scoring, first_below, nearby
+from .scores import Scoring, first_below, nearby
 from .storage import PathLike, damaged, read_result, write_result
 from .summary import summarise
 from .swaps import Swap, name_pairs
@@ -134,10 +134,7 @@ class ConceptTree:
         self, k: int | None = None, tau: float | None | EllipsisType = ..., method: str | None = None
     ) -> "ConceptTree":
         """A new tree, with no model run. Settings left out are kept, except that another method brings its own τ."""
-        method = self.method if method is None else method
-        if isinstance(tau, EllipsisType):
-            tau = self.tau if method == self.method else None
-        return replace(self, _scoring=choose_scoring(method, self.k if k is None else k, tau, self._rank))
+        return replace(self, _scoring=self._scoring.changed(k, tau, method, self._rank))
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each pair. `branch_layer` is `<NA>` where the pair is inseparable."""

@@ -1,0 +1,124 @@
+"""A study's statistics against other computations, and on simulated data."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import simulated
+import statsmodels.formula.api as smf
+from scipy import stats
+from test_study_runs import llama, table  # noqa: F401
+
+import mindcraft_tl as mc
+from mindcraft_tl.studies.groups import differences, group_tree, survival
+from mindcraft_tl.studies.paired import compare_samples
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def test_shares_are_the_kaplan_meier_estimate_and_the_tree_its_median(rng):
+    sample = simulated.draw(rng, [(41, 9), (60, 4), (30, 15)])
+    frame, medians = survival(sample, 0).to_frame(), {}
+    for name, rows in sample.by_group():
+        layers = sample.layers[rows]
+        curve = stats.ecdf(stats.CensoredData.right_censored(layers.clip(max=11), layers == 12)).sf.evaluate(range(12))
+        np.testing.assert_allclose(frame.unseparated[frame.group == name], curve)
+        medians[name] = next((layer for layer in range(12) if (layers <= layer).mean() >= 0.5), None)
+    tree = group_tree(sample, 0.5, 0)
+    assert tree.branch_layers == medians and list(tree.branch_layers) == ["g1", "g0", "g2"] and medians["g2"] is None
+
+
+def test_a_difference_is_a_regression_with_a_term_for_each_distance(rng):
+    sample = simulated.draw(rng, [(40, 5), (50, 7)], per_cluster=3, confounded=True)
+    data = pd.DataFrame({"y": sample.layers, "first": (sample.groups == "g0") * 1, "d": sample.distances})
+    fit = smf.ols("y ~ first + C(d)", data).fit(cov_type="cluster", cov_kwds={"groups": sample.clusters})
+    row = differences(sample, None).to_frame().iloc[0]
+    assert row.difference == pytest.approx(fit.params["first"]) and row.se == pytest.approx(fit.bse["first"], rel=0.03)
+    assert row.compared == data.d.between(2, 4).sum()
+
+    a, b = sample.layers[:120], sample.layers[120:]
+    row = differences(replace(sample, distances=np.ones(270)), "g1").to_frame().iloc[0]
+    assert row.a_earlier == pytest.approx(((a[:, None] < b) + (a[:, None] == b) / 2).mean())
+    assert row.difference == pytest.approx(row.unadjusted) == a.mean() - b.mean()
+
+
+def test_holm(rng):
+    frame = differences(simulated.draw(rng, [(30, 5), (30, 6), (30, 7)]), None).to_frame().sort_values("p")
+    np.testing.assert_allclose(frame.p_adjusted, np.maximum.accumulate(frame.p.to_numpy(float) * [3, 2, 1]).clip(max=1))
+
+
+def test_two_models_are_a_paired_t_test_on_relative_depth(rng):
+    a, b = (simulated.draw(rng, [(50, mean)]) for mean in (5, 8))
+    b = replace(b, layers=b.layers * 2, n_layers=24)
+    row, test = (
+        compare_samples(a, b, []).to_frame().iloc[0],
+        stats.ttest_rel(a.layers.clip(max=11) / 11, b.layers.clip(max=23) / 23),
+    )
+    np.testing.assert_allclose([row.low, row.high, row.p], [*test.confidence_interval(), test.pvalue])
+
+
+def test_intervals_cover(rng):
+    assert simulated.share_coverage(rng, 80, 30, 8, per_cluster=4).mean() > 0.93
+    assert 0.92 < simulated.difference_coverage(rng, 300, [(40, 6), (40, 9)], per_cluster=3) < 0.99
+
+
+@pytest.mark.parametrize(
+    ("means", "design"),
+    [
+        ([(30, 7)] * 4, {}),
+        ([(20, 7)] * 2, {"per_cluster": 8}),
+        ([(150, 7)] * 2, {"confounded": True}),
+        ([(10, 15), (200, 15)], {}),
+    ],
+    ids=["many groups", "clusters", "distance", "few and mostly inseparable"],
+)
+def test_equal_groups_are_seldom_found_to_differ(rng, means, design):
+    assert simulated.rejections(rng, 300, means, **design) < 0.075
+
+
+def test_unequal_groups_are(rng):
+    assert simulated.rejections(rng, 50, [(100, 6), (100, 8)]) > 0.9
+
+
+def test_what_cannot_be_estimated_says_why(rng):
+    sample = simulated.draw(rng, [(4, 5), (30, 5), (30, 5)])
+    apart = replace(sample, distances=np.where(sample.groups == "g2", 9, 1))
+    result = differences(apart, "g1")
+    assert list(result.to_frame().problem) == [
+        "it needs 10 independent pairs, and has 4",
+        "the groups share no distance from the end",
+    ]
+    assert result.to_frame().p.isna().all() and "not tested" in result.plot().axes[0].texts[0].get_text()
+    assert "no spread" in differences(replace(sample, layers=np.full(64, 12)), None).to_frame().problem[2]
+    assert "an interval: 1 group" in repr(survival(sample, 0))
+
+
+def test_a_study_passes_its_columns_on(llama, tmp_path):  # noqa: F811
+    rows = table(60).assign(size=np.resize([1, 2, 3], 60))
+    study = mc.study(llama, rows, tmp_path / "a", method="raw")
+    frame = study.to_frame()
+    shares = study.survival("size").to_frame().query("layer == 1").set_index("group").unseparated
+    assert shares.to_dict() == {str(n): (each.fillna(4) > 1).mean() for n, each in frame.groupby("size").branch_layer}
+    assert list(study.differences("size", against=2).to_frame().a) == ["1", "3"]
+    assert "count as one independent pair: 8 in all" in repr(study.tree(cluster="word"))
+
+    part = mc.study(llama, rows.iloc[:19:-1], tmp_path / "b", method="raw")
+    compared = study.compare(part)
+    assert compared.to_frame().loc[0, ["pairs", "difference"]].tolist() == [40, 0] and "20 pairs" in repr(compared)
+    chosen = study.select(lambda frame: frame.group == "a")
+    assert chosen.scores.equal(study.scores[(frame.group == "a").tolist()]) and "selected from 60" in repr(chosen)
+    for call, message in [
+        (lambda: study.survival("kind"), "by='kind' is not a column"),
+        (chosen.differences, "All pairs are in the group 'a'"),
+        (lambda: study.differences(against="z"), "no group 'z'"),
+        (lambda: study.tree(share=0), "out of range"),
+        (lambda: study.select([0, 1]), "True or False"),
+        (lambda: study.rescore(tau=2), "out of range"),
+        (study.select(frame.id == "").survival, "no pairs"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
