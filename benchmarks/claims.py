@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from methods import ALL_MODELS, PAIRS, layers
+from methods import PAIRS, layers
 from scipy.stats import binomtest, spearmanr
-from timing import print_table
+from timing import ALL_MODELS, print_table
 
 import mindcraft_tl as mc
 from mindcraft_tl.evidence.censoring import censor

@@ -14,12 +14,11 @@ import numpy as np
 import torch
 import typer
 from scipy.stats import bootstrap, spearmanr
-from timing import MODELS, print_table
+from timing import ALL_MODELS, print_table
 
 import mindcraft_tl as mc
 from mindcraft_tl.model.capture import LOGITS, capture
 
-ALL_MODELS = (*MODELS, "HuggingFaceTB/SmolLM2-360M-Instruct")
 PAIRS = json.loads(Path(__file__).with_name("pairs.json").read_text())
 PREFIX = "Read this. "
 

@@ -1,16 +1,25 @@
 """What the benchmarks share: interleaved timing, peak memory, and a table."""
 
+import os
 import platform
 import statistics
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from importlib.metadata import version
+from multiprocessing import get_context
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
+from huggingface_hub.constants import HF_HOME
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+ALL_MODELS = (*MODELS, "HuggingFaceTB/SmolLM2-360M-Instruct")
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -25,23 +34,46 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
     return {name: statistics.median(each[name] for each in times[1:]) for name in contenders}
 
 
-def peak_extra_bytes(work: Callable[[], object]) -> int:
-    """How far resident memory rises above its level at the start, sampled every 2 ms."""
-    process, done = psutil.Process(), threading.Event()
-    samples = [process.memory_info().rss]
+@contextmanager
+def peak_of(read: Callable[[], Sequence[int]]) -> Iterator[list[int]]:
+    """The highest of each number that `read` gives, sampled every 2 ms."""
+    peak, done = list(read()), threading.Event()
 
     def watch() -> None:
         while not done.wait(0.002):
-            samples.append(process.memory_info().rss)
+            peak[:] = map(max, peak, read())
 
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        work()
+        yield peak
     finally:
         done.set()
         watcher.join()
-    return max(samples) - samples[0]
+
+
+def resident() -> tuple[int]:
+    return (psutil.Process().memory_info().rss,)
+
+
+def peak_extra_bytes(work: Callable[[], object]) -> int:
+    """How far resident memory rises above its level at the start."""
+    with peak_of(resident) as peak:
+        start = peak[0]
+        work()
+    return peak[0] - start
+
+
+@contextmanager
+def empty_spectra_cache() -> Iterator[None]:
+    """So that a first call is one. For Linux; other processes started meanwhile share the cache."""
+    with TemporaryDirectory() as folder, patch.dict(os.environ, XDG_CACHE_HOME=folder, HF_HOME=HF_HOME):
+        yield
+
+
+def in_fresh_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        return fresh.submit(work, *arguments).result()
 
 
 def print_table(rows: Sequence[Mapping[str, str]]) -> None:

@@ -1,22 +1,33 @@
-"""The six scenarios as Concept Trees, against two plain ways of reading the same values.
+"""The six scenarios as Concept Trees, against the floor and against other ways of reading the same values.
 
     python benchmarks/trees.py            the Bridge
     python benchmarks/trees.py --hooked   HookedTransformer (needs TransformerLens 3.9)
     python benchmarks/trees.py --memory   500 pairs on one prompt
 
-Our time covers tokenising, the pass, the paths and the scores. The others' covers tokenising and the pass alone.
+Our time covers tokenising, the pass, the paths and the scores.
 """
 
 import json
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from collections import Counter
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 import typer
-from timing import MODELS, peak_extra_bytes, print_table, race, seconds
-from transformers import AutoModel, AutoTokenizer
+from floor import floor_seconds, products
+from peers import cache_loop, nnsight_batches, padded_batches, plain_body
+from timing import (
+    ALL_MODELS,
+    MODELS,
+    empty_spectra_cache,
+    in_fresh_process,
+    peak_extra_bytes,
+    print_table,
+    race,
+    seconds,
+)
 
 import mindcraft_tl as mc
 
@@ -24,43 +35,31 @@ SCENARIOS = json.loads((Path(__file__).parents[1] / "nbs/tutorials/scenarios.jso
 PROMPTS = [[s["text"], *(mc.Swap(*pair.split("/")).apply(s["text"]) for pair in s["pairs"])] for s in SCENARIOS]
 
 
-def trees(model: Any) -> list[torch.Tensor]:
-    return [mc.concept_tree(model, s["text"], s["pairs"], prepend_bos=False).scores for s in SCENARIOS]
-
-
-@torch.no_grad()
-def cache_loop(model: Any) -> None:
-    for texts in PROMPTS:
-        for text in texts:
-            model.run_with_cache(text, prepend_bos=False, names_filter=lambda name: name.endswith("hook_v"))
-
-
-@torch.no_grad()
-def padded_batches(body: Any, tokenizer: Any) -> None:
-    for texts in PROMPTS:
-        body(**tokenizer(texts, return_tensors="pt", padding=True), use_cache=False)
+def trees(model: Any) -> list[tuple[Any, torch.Tensor]]:
+    made = (mc.concept_tree(model, s["text"], s["pairs"], prepend_bos=False) for s in SCENARIOS)
+    return [(tree.tokens, tree.scores) for tree in made]
 
 
 def speed(name: str, hooked: bool, rounds: int) -> dict[str, str]:
+    peers = {"padded batch": partial(padded_batches, *plain_body(name), PROMPTS)}
     if hooked:
         from transformer_lens import HookedTransformer
 
         model = HookedTransformer.from_pretrained_no_processing(name.removeprefix("openai-community/"), device="cpu")
     else:
-        model = mc.load(name, device="cpu")
-    body, tokenizer = AutoModel.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
-    tokenizer.pad_token = tokenizer.eos_token
+        from nnsight import LanguageModel
 
-    first = seconds(lambda: trees(model))
-    contenders = {
-        "trees": lambda: trees(model),
-        "run_with_cache loop": lambda: cache_loop(model),
-        "padded batch": lambda: padded_batches(body, tokenizer),
-    }
-    times = race(contenders, rounds)
+        model, traced = mc.load(name, device="cpu"), LanguageModel(name, dtype=torch.float32, dispatch=True)
+        peers["nnsight"] = partial(nnsight_batches, traced, PROMPTS)
+
+    first = seconds(partial(trees, model))
+    peers["`run_with_cache` loop"] = partial(cache_loop, model, list(chain(*PROMPTS)))
+    times = race({"trees": partial(trees, model)} | peers, rounds)
     ours = times.pop("trees")
+    floor = floor_seconds(sum((products(model.cfg, tokens) for tokens, _ in trees(model)), Counter()))
     row = {"model": name, "class": type(model).__name__, "first call": f"{first:.2f} s", "warm": f"{ours:.2f} s"}
-    return row | {other: f"{time:.2f} s ({time / ours:.2f}×)" for other, time in times.items()}
+    row |= {other: f"{time / ours:.2f}×" for other, time in times.items()}
+    return row | {"floor": f"{floor:.2f} s", "warm ÷ floor": f"{ours / floor:.2f}"}
 
 
 def memory(name: str) -> dict[str, str]:
@@ -73,11 +72,11 @@ def memory(name: str) -> dict[str, str]:
 
 
 def main(hooked: bool = False, measure_memory: bool = typer.Option(False, "--memory"), rounds: int = 5) -> None:
-    if measure_memory:
-        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
-            print_table(list(fresh.map(memory, MODELS)))
-    else:
-        print_table([speed(name, hooked, rounds) for name in (MODELS[:1] if hooked else MODELS)])
+    with empty_spectra_cache():
+        if measure_memory:
+            print_table([in_fresh_process(memory, name) for name in MODELS])
+        else:
+            print_table([speed(name, hooked, rounds) for name in (MODELS[:1] if hooked else ALL_MODELS)])
 
 
 if __name__ == "__main__":

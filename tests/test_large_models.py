@@ -16,6 +16,7 @@ import transformers
 import mindcraft_tl as mc
 from mindcraft_tl.cli import main
 from mindcraft_tl.model import layouts
+from mindcraft_tl.model.identity import weights_checksum
 
 pytestmark = pytest.mark.model
 needs_offloading = pytest.mark.skipif(tiny.HAS_HOOKED, reason="offloading needs TransformerLens 4")
@@ -179,3 +180,16 @@ def test_other_errors_are_not_retried(model, monkeypatch):
     with pytest.raises(RuntimeError, match="broken"):
         mc.concept_tree(model, TEXT, PAIRS)
     assert len(sizes) == 1
+
+
+def test_reordering_gpt2_in_memory_changes_no_weight(tiny_folder):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    ours = mc.load(tiny_folder("gpt2"), device="cpu")
+    theirs = TransformerBridge.boot_transformers(str(tiny_folder("gpt2")), device="cpu")
+    assert ours.blocks[0].attn.v.original_component.weight.is_contiguous()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+    for name in ("W_V", "W_O", "W_in", "W_out"):
+        assert getattr(ours, name).equal(getattr(theirs, name))
+    assert weights_checksum(ours) == weights_checksum(theirs)  # so a study begun on one resumes on the other
+    torch.testing.assert_close(*(mc.concept_tree(each, TEXT, PAIRS, "stable").scores for each in (ours, theirs)))

@@ -17,8 +17,7 @@ from .hooks import modules_of
 
 # %% ../../nbs/model/identity.ipynb #f3d21e9a
 def _digest(weights: Tensor) -> bytes:
-    order = sorted(range(weights.ndim), key=weights.stride, reverse=True)  # as laid out, so it is rarely copied
-    raw = weights.detach().permute(order).contiguous().cpu().flatten().view(torch.uint8)
+    raw = weights.detach().contiguous().cpu().flatten().view(torch.uint8)
     return xxh3_128(raw.numpy().data).digest()
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import torch
 
 from .architecture import Model, check_model, is_causal_config, not_causal
+from .matmul import store_by_output
 from .memory import check_fits, ways_out
 from ..trees.storage import PathLike
 
@@ -83,6 +84,7 @@ def _whole_checkpoint(config: Any) -> SimpleNamespace:
                 f"The checkpoint {name!r} lacks {len(missing):,} of its weights, such as {missing[0]}. "
                 "Download or save it again."
             )
+        store_by_output(network)
         return network
 
     return SimpleNamespace(from_pretrained=from_pretrained)
