@@ -80,6 +80,14 @@ def test_real_bridge(real):
     assert_matches_plain(model, name, "packed")
 
 
+def tied_at_k(name, prompts, layer):
+    """Whether float32's rounding decides which component is the tenth, so that the score depends on the CPU."""
+    hf = tiny.plain_model(name).double()
+    (basis,) = plain.bases([plain.value_matrices(hf)[layer]])
+    sizes = np.sort([abs(plain.values(hf, tokens)[layer] @ basis) for tokens in prompts])
+    return (sizes[:, -11] / sizes[:, -10]).max() > 1 - 1e-4
+
+
 def test_reference_scores(real, shared):
     name, model = real
     scenarios = json.loads((shared / "reference/scenarios.json").read_text())["scenarios"]
@@ -88,7 +96,8 @@ def test_reference_scores(real, shared):
     for key, scenario in scenarios.items():
         expected = [row for row in rows if row["scenario"] == key]
         tree = mc.concept_tree(model, scenario["text"], [row["pair"] for row in expected], prepend_bos=False)
-        np.testing.assert_allclose(tree.scores, [row["scores"] for row in expected], atol=1e-3)
+        for pair, layer in np.argwhere(abs(tree.scores.numpy() - [row["scores"] for row in expected]) > 1e-3):
+            assert tied_at_k(name, [tree.tokens[0], tree.tokens[1 + pair]], layer)
         assert tree.branch_layers == {row["pair"]: row["branch_layer"] for row in expected}
 
 

@@ -57,11 +57,10 @@ def test_a_small_budget_bounds_each_pass_and_changes_nothing(model, tiny_folder,
 def test_gpt2(gpt2):
     clean, corrupt = gpt2.to_tokens(" red cat fog pin red cat"), gpt2.to_tokens(" one two six ten red cat")
     answer, heads = torch.tensor([gpt2.to_single_token(" fog")]), [(0, 1), (4, 11), (5, 1), (7, 7), (10, 7), (11, 3)]
-    base, patched = plain_heads.patched(
-        tiny.plain_model("openai-community/gpt2"), clean, corrupt, answer, -2, -1, heads
-    )
+    exact = tiny.plain_model("openai-community/gpt2").double()  # in float32 it is itself off by 3e-5
+    base, patched = plain_heads.patched(exact, clean, corrupt, answer, -2, -1, heads)
     found = mc.scan_heads(gpt2, clean, corrupt, answer, metric="logprob")
-    np.testing.assert_allclose([found[head] for head in heads], (patched - base)[0], atol=1e-4)
+    np.testing.assert_allclose([found[head] for head in heads], (patched - base)[0], atol=3e-5)
 
 
 def by_hand(model, hooks):

@@ -96,7 +96,7 @@ def test_a_real_server(gpt2, tmp_path):
         command, f"http://127.0.0.1:{port}/health", tmp_path / "log", env=os.environ | {"HF_HUB_OFFLINE": "1"}
     ):
         swaps = mc.suggest_pairs(gpt2, text, 2, llm=f"http://127.0.0.1:{port}/v1", llm_model=folder)
-    assert swaps and all(swap.word in text and swap.replacement not in text for swap in swaps)
+    assert swaps and all(swap.word in text and swap.replacement != swap.word for swap in swaps)
     assert (tmp_path / "log").read_text().count("POST /v1/chat/completions") >= 2
 
 

@@ -7,7 +7,7 @@ __all__ = ['logits_at', 'decode_states']
 
 # %% ../../nbs/model/decoding.ipynb #aeb45ee1
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,10 +29,18 @@ def _in_float32(unembed: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Ten
 @contextmanager
 def logits_at(model: Model, positions: Int[Tensor, " pos"]) -> Iterator[None]:
     """Within this, a forward pass returns the logits of `positions` alone."""
-    with ExitStack() as stack:
-        unembed = model.unembed
-        stack.enter_context(unembed.register_forward_pre_hook(lambda _, inputs: inputs[0][:, positions]))
-        stack.enter_context(unembed.register_forward_hook(_in_float32))
+
+    def offsets(unembed: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+        states = inputs[0][:, positions].flatten(0, 1)
+        zero = torch.zeros_like(states[:1])
+        origin = states[:1] if states.dtype == torch.float32 else zero  # half precision would round the offsets
+        return torch.cat([origin, zero, states - origin])[None]
+
+    def restore(unembed: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+        rows = _in_float32(unembed, inputs, logits)[0]
+        return rows[2:].add_(rows[0] - rows[1]).unflatten(0, (-1, len(positions)))  # rows[1] is the bias alone
+
+    with model.unembed.register_forward_pre_hook(offsets), model.unembed.register_forward_hook(restore):
         yield
 
 # %% ../../nbs/model/decoding.ipynb #2660a643
