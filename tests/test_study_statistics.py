@@ -62,7 +62,7 @@ def test_two_models_are_a_paired_t_test_on_relative_depth(rng):
 
 
 def test_intervals_cover(rng):
-    assert simulated.share_coverage(rng, 80, 30, 8, per_cluster=4).mean() > 0.93
+    assert simulated.share_coverage(rng, 200, 12, 7, per_cluster=8).min() > 0.91  # at every layer
     assert 0.92 < simulated.difference_coverage(rng, 300, [(40, 6), (40, 9)], per_cluster=3) < 0.99
 
 

@@ -49,8 +49,8 @@ def unseparated_interval(layers: Array, clusters: Array, n_layers: int, seed: in
     options = {"n_resamples": RESAMPLES, "batch": 50, "vectorized": False, "method": "percentile"}
     found = stats.bootstrap((np.arange(n),), resampled, confidence_level=level, random_state=seed, **options)
     share = unseparated(layers, n_layers)
-    size = np.where((share == 0) | (share == 1), n, len(layers))
-    low, high = proportion_confint(share * size, size, 1 - LEVEL, method="wilson")
+    size = (share * (1 - share) / np.maximum(found.standard_error**2, 1e-12)).clip(n, len(layers))
+    low, high = proportion_confint(share * size, size, 1 - level, method="wilson")
     return np.minimum(found.confidence_interval.low, low), np.maximum(found.confidence_interval.high, high)
 
 # %% ../../nbs/studies/estimates.ipynb #a30550cb
