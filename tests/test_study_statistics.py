@@ -11,13 +11,19 @@ from scipy import stats
 from test_study_runs import llama, table  # noqa: F401
 
 import mindcraft_tl as mc
-from mindcraft_tl.studies.groups import differences, group_tree, survival
+from mindcraft_tl.studies.groups import differences, group_tree, survival, take_sample
 from mindcraft_tl.studies.paired import compare_samples
 
 
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+def test_groups_that_differ_only_in_case_are_named():
+    frame = pd.DataFrame({"group": ["Noun", "verb", "noun", "verb"], "text": list("abcd")})
+    sample = take_sample(frame.assign(cluster="", branch_layer=1, distance_from_end=2), 4, "group", None, [])
+    assert sample.notes == ["Groups that differ only in letter case are kept apart: 'Noun', 'noun'."]
 
 
 def test_shares_are_the_kaplan_meier_estimate_and_the_tree_its_median(rng):

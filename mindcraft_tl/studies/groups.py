@@ -62,6 +62,9 @@ def take_sample(frame: pd.DataFrame, n_layers: int, by: str | None, cluster: str
     if len(distinct) < len(frame):
         what = repr(cluster) if cluster else "a text or a cluster"
         notes = [*notes, f"Pairs that share {what} count as one independent pair: {len(distinct):,} in all."]
+    names = groups.drop_duplicates()
+    if len(alike := names[names.str.casefold().duplicated(keep=False)]):
+        notes = [*notes, f"Groups that differ only in letter case are kept apart: {', '.join(map(repr, alike[:6]))}."]
     layers, distances = frame["branch_layer"].fillna(n_layers), frame["distance_from_end"]
     return Sample(layers.to_numpy(int), distances.to_numpy(int), groups.to_numpy(object), clusters, n_layers, notes)
 
