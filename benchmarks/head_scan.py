@@ -32,8 +32,8 @@ def load(name: str, hooked: bool) -> Any:
     return hooked_model(name)
 
 
-def patch(z: Tensor, hook: Any, head: int, cache: Any) -> None:
-    z[:, -2, head] = cache[hook.name][:, -2, head]
+def patch(z: Tensor, hook: Any, head: int, source: Tensor) -> None:
+    z[:, -2, head] = source[:, -2, head]
 
 
 @torch.no_grad()
@@ -55,7 +55,8 @@ def measure(name: str, hooked: bool, examples: int, heads: int, clock: Any) -> d
     ours, start, errors = clock() - start, clock(), []
     for index in torch.linspace(0, scores.numel() - 1, min(heads, scores.numel())).round().long().tolist():
         layer, head = divmod(index, scores.shape[1])
-        rise = log_probs([(f"blocks.{layer}.attn.hook_z", partial(patch, head=head, cache=cache))]) - base
+        point = f"blocks.{layer}.attn.hook_z"
+        rise = log_probs([(point, partial(patch, head=head, source=cache[point]))]) - base
         errors.append(abs(float(rise.mean() - scores[layer, head])))
     plain = (clock() - start) * scores.numel() / len(errors)
     return {

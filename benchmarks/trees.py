@@ -47,9 +47,10 @@ def speed(name: str, hooked: bool, rounds: int) -> dict[str, str]:
 
         model = HookedTransformer.from_pretrained_no_processing(name.removeprefix("openai-community/"), device="cpu")
     else:
-        from nnsight import LanguageModel
+        from nnsight import TransformersModel
 
-        model, traced = mc.load(name, device="cpu"), LanguageModel(name, dtype=torch.float32, dispatch=True)
+        model = mc.load(name, device="cpu")
+        traced = TransformersModel(name, task="text-generation", dtype=torch.float32, dispatch=True)
         peers["nnsight"] = partial(nnsight_batches, traced, PROMPTS)
 
     first = seconds(partial(trees, model))
