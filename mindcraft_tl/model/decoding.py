@@ -38,7 +38,8 @@ def logits_at(model: Model, positions: Int[Tensor, " pos"]) -> Iterator[None]:
 
     def restore(unembed: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
         rows = _in_float32(unembed, inputs, logits)[0]
-        return rows[2:].add_(rows[0] - rows[1]).unflatten(0, (-1, len(positions)))  # rows[1] is the bias alone
+        restored = rows[2:].add_(rows[0] - rows[1])  # rows[1] is the bias alone
+        return torch.unflatten(restored, 0, (-1, len(positions)))
 
     with model.unembed.register_forward_pre_hook(offsets), model.unembed.register_forward_hook(restore):
         yield

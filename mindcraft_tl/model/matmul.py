@@ -23,9 +23,10 @@ from .hooks import modules_of
 def store_by_output(network: Module) -> None:
     from transformers.pytorch_utils import Conv1D
 
-    for layer in network.modules():
-        if type(layer) is Conv1D and layer.weight.is_cpu:
-            layer.weight.data = layer.weight.data.T.contiguous().T
+    weights: list[Any] = [layer.weight for layer in network.modules() if type(layer) is Conv1D]
+    for weight in weights:
+        if weight.is_cpu:
+            weight.data = weight.data.T.contiguous().T
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Any:
