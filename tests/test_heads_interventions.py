@@ -31,12 +31,14 @@ def editing(targets, values):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mistral-window"])
 def test_ablation(load_tiny, tiny_folder, name):
     model, hf = load_tiny(name).eval(), tiny.plain_model(tiny_folder(name))
-    before, tokens = state(model), torch.cat([model.to_tokens(text) for text in (TEXT, TEXT[::-1])])
+    tokens = torch.cat([model.to_tokens(text) for text in (TEXT, TEXT[::-1])])
+    bare = log_probs(model, tokens, [])  # on 3.9, a Bridge's first pass installs hooks of its own
+    before = state(model)
     hooks = mc.ablate_heads(model, HEADS, REFERENCE)
     means = torch.cat([plain_heads.run(hf, model.to_tokens(text))[1][:, 0, 1:] for text in REFERENCE], 1).mean(1)
     expected = plain_heads.run(hf, tokens, editing(slice(1, None), means))[0]
     np.testing.assert_allclose(log_probs(model, tokens, hooks), expected, atol=2e-5)
-    assert not np.allclose(log_probs(model, tokens, []), expected, atol=1e-2) and state(model) == before
+    assert not np.allclose(bare, expected, atol=1e-2) and state(model) == before
 
 
 @pytest.mark.parametrize(("source_at", "target_at"), [(-1, None), (2, -3), ([1, -1], [7, 4])])

@@ -98,9 +98,9 @@ def test_folded_weights(tiny_folder):
 
 def test_no_change_in_is_no_change_out_and_the_model_is_left_as_found(load_tiny):
     model = load_tiny("gpt2").train()  # has dropout
-    before = state(model), model(CLEAN).shape
+    before = model(CLEAN).shape, state(model)  # on 3.9, a Bridge's first pass installs hooks of its own
     assert mc.scan_heads(model, CLEAN, CLEAN, ANSWER, metric="logprob").abs().max() < 1e-5
-    assert (state(model), model(CLEAN).shape) == before
+    assert (model(CLEAN).shape, state(model)) == before
     assert not any(block._forward_pre_hooks for block in model.blocks)
 
 
