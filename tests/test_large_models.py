@@ -166,7 +166,7 @@ def test_a_chunk_that_runs_out_of_memory_is_retried_smaller(name, error, load_ti
     expected = mc.concept_tree(model, TEXT, PAIRS, method="stable")
     sizes = with_room_for(model, 50, monkeypatch, error)
     torch.testing.assert_close(mc.concept_tree(model, TEXT, PAIRS, method="stable").scores, expected.scores)
-    assert sizes[0] > 50 and layouts.TOKEN_BUDGET == 512
+    assert sizes[0] > 50 and layouts.TOKEN_BUDGET == 384
 
 
 def test_no_room_for_one_prompt(model, monkeypatch):

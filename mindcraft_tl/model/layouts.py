@@ -24,7 +24,7 @@ from .prompts import Tokens
 # %% ../../nbs/model/layouts.ipynb #0519ab19
 Layout: TypeAlias = Literal["packed", "batched", "single"]
 PACKABLE = {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "phi3", "qwen2", "qwen3"}
-TOKEN_BUDGET = 512
+TOKEN_BUDGET = 384  # attention grows with its square, and smaller products run slower
 
 
 def packing_limit(model: Model) -> int:
