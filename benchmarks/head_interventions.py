@@ -21,7 +21,7 @@ from head_lenses import overlap, show
 from torch import Tensor
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.prompts import continuation
+from mindcraft_tl.model.text.prompts import continuation
 
 app = typer.Typer(add_completion=False)
 

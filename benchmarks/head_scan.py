@@ -20,7 +20,7 @@ from torch import Tensor
 
 import mindcraft_tl as mc
 from mindcraft_tl.heads.copying import copying_trials, usable_entities
-from mindcraft_tl.heads.material import ENTITIES, PROSE
+from mindcraft_tl.heads.samples import ENTITIES, PROSE
 
 
 def load(name: str, hooked: bool) -> Any:

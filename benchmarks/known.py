@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.tokens import Contrast, shared_prefix, shared_suffix
-from mindcraft_tl.model.setup import Setup
+from mindcraft_tl.model.engine.setup import Setup
 from mindcraft_tl.trees.arrivals import causal_columns
 from mindcraft_tl.trees.methods import NAMED, PRESETS
 from mindcraft_tl.trees.scores import first_below

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mindcraft_tl.base.swaps import parse_pairs
-from mindcraft_tl.studies.inputs import read_items
-from mindcraft_tl.studies.published import Item
-from mindcraft_tl.studies.reading import Reading
+from mindcraft_tl.studies.read.inputs import read_items
+from mindcraft_tl.studies.read.published import Item
+from mindcraft_tl.studies.read.roles import Reading
 from mindcraft_tl.trees.traces import TextPair
 
 HERE = Path(__file__).parent

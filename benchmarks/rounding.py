@@ -29,8 +29,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import mindcraft_tl as mc
 from mindcraft_tl.base.swaps import parse_pairs
 from mindcraft_tl.base.tokens import Contrast
-from mindcraft_tl.model.reading import predict
-from mindcraft_tl.model.setup import Setup
+from mindcraft_tl.model.engine.read import predict
+from mindcraft_tl.model.engine.setup import Setup
 from mindcraft_tl.trees.methods import NAMED
 from mindcraft_tl.trees.scores import first_below
 from mindcraft_tl.trees.traces import TextPair
@@ -85,7 +85,7 @@ def measure(name: str, dtype: str) -> pd.DataFrame:
     ]
     indices, kinds, contrasts = zip(*cases, strict=True)
     with (
-        patch("mindcraft_tl.model.effects.effect_floor", return_value=0),
+        patch("mindcraft_tl.model.engine.effects.effect_floor", return_value=0),
         patch("torch.nn.functional.linear", quick_linear),
     ):
         found = CAUSAL.measure(setup_in(name, dtype), contrasts).derived

@@ -20,7 +20,7 @@ from scipy.stats import bootstrap
 from timing import MODELS, print_table, race
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.setup import Setup
+from mindcraft_tl.model.engine.setup import Setup
 from mindcraft_tl.trees.scores import first_below
 
 HERE = Path(__file__).parent

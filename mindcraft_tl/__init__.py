@@ -17,29 +17,29 @@ if TYPE_CHECKING:
     from .evidence.causal import causal_check
     from .evidence.comparison import compare, sweep
     from .evidence.controls import controls
-    from .evidence.directions import concept_direction
+    from .steering.directions import concept_direction
     from .evidence.highlight import highlight
     from .evidence.probe import probe_check
     from .evidence.propagation import propagation
     from .evidence.relations import embedding_distance, sharpness
     from .evidence.stability import stability
-    from .evidence.steering import steering_check
-    from .heads.accuracy import AnalogyScores
-    from .heads.analogies import analogies, analogy
+    from .steering.check import steering_check
+    from .lenses.accuracy import AnalogyScores
+    from .lenses.analogies import analogies, analogy
     from .heads.attention import head_attention
     from .heads.find import find_heads
     from .heads.interventions import ablate_heads, patch_heads
-    from .heads.lens import Lens, lens
-    from .heads.reading import LensTable
+    from .lenses.lens import Lens, lens
+    from .lenses.table import LensTable
     from .heads.scan import scan_heads
     from .heads.scores import HeadScores
-    from .heads.tree import LensTree, lens_tree
-    from .model.loading import load
-    from .model.spectra import Spectrum, value_spectrum
+    from .lenses.tree import LensTree, lens_tree
+    from .model.load.loading import load
+    from .model.weights.spectra import Spectrum, value_spectrum
     from .studies.result import Study
     from .studies.runner import study
     from .trees.build import concept_tree
-    from .trees.hierarchy import concept_hierarchy
+    from .hierarchy.hierarchy import concept_hierarchy
     from .trees.methods import Method
     from .trees.paths import concept_paths
     from .base.swaps import Swap
@@ -92,26 +92,26 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AnalogyScores": "heads.accuracy",
+    "AnalogyScores": "lenses.accuracy",
     "ConceptFlow": "flow.flow",
     "ConceptTree": "trees.tree",
     "HeadScores": "heads.scores",
-    "Lens": "heads.lens",
-    "LensTable": "heads.reading",
-    "LensTree": "heads.tree",
+    "Lens": "lenses.lens",
+    "LensTable": "lenses.table",
+    "LensTree": "lenses.tree",
     "Method": "trees.methods",
-    "Spectrum": "model.spectra",
+    "Spectrum": "model.weights.spectra",
     "Study": "studies.result",
     "Swap": "base.swaps",
     "ablate_heads": "heads.interventions",
     "additivity": "evidence.additivity",
-    "analogies": "heads.analogies",
-    "analogy": "heads.analogies",
+    "analogies": "lenses.analogies",
+    "analogy": "lenses.analogies",
     "causal_check": "evidence.causal",
     "compare": "evidence.comparison",
-    "concept_direction": "evidence.directions",
+    "concept_direction": "steering.directions",
     "concept_flow": "flow.build",
-    "concept_hierarchy": "trees.hierarchy",
+    "concept_hierarchy": "hierarchy.hierarchy",
     "concept_paths": "trees.paths",
     "concept_tree": "trees.build",
     "controls": "evidence.controls",
@@ -120,20 +120,20 @@ _HOMES = {
     "find_heads": "heads.find",
     "head_attention": "heads.attention",
     "highlight": "evidence.highlight",
-    "lens": "heads.lens",
-    "lens_tree": "heads.tree",
-    "load": "model.loading",
+    "lens": "lenses.lens",
+    "lens_tree": "lenses.tree",
+    "load": "model.load.loading",
     "patch_heads": "heads.interventions",
     "probe_check": "evidence.probe",
     "propagation": "evidence.propagation",
     "scan_heads": "heads.scan",
     "sharpness": "evidence.relations",
     "stability": "evidence.stability",
-    "steering_check": "evidence.steering",
+    "steering_check": "steering.check",
     "study": "studies.runner",
     "suggest_pairs": "discover.suggest",
     "sweep": "evidence.comparison",
-    "value_spectrum": "model.spectra",
+    "value_spectrum": "model.weights.spectra",
     "verdicts": "evidence.verdicts",
 }
 

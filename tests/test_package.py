@@ -16,9 +16,8 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_importing_and_help_load_nothing_heavy():
-    script = (
-        "import sys, atexit; atexit.register(lambda: print(*sys.modules)); from mindcraft_tl.cli import main; main()"
-    )
+    script = "import sys, atexit; atexit.register(lambda: print(*sys.modules));"
+        "from mindcraft_tl.cli.main import main; main()"
     words = set(subprocess.check_output([sys.executable, "-c", script, "--help"], text=True).split())
     assert "tree" in words and not words & {"torch", "numpy", "pandas", "matplotlib", "transformers"}
 
@@ -33,7 +32,7 @@ def test_only_the_model_folder_imports_transformer_lens():
     importers = [
         p for p in (ROOT / "mindcraft_tl").rglob("*.py") if re.search(r"(from|import) transformer_lens", p.read_text())
     ]
-    assert {path.parent.name for path in importers} == {"model"}
+    assert {path.relative_to(ROOT).parts[1] for path in importers} == {"model"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

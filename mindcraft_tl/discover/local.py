@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..base.swaps import Swap
 from .words import Slot, around, find_slots, forms, related
-from ..model.encoders import fill_blanks, judge, vocabulary
+from ..model import fill_blanks, judge, vocabulary
 
 # %% ../../nbs/discover/local.ipynb #e9de013c
 LIKENESS, CONSIDERED, PROPOSED, MIN_FIT = 12.0, 120, 12, -6.0

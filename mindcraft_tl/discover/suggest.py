@@ -15,8 +15,7 @@ from ..base.text import printable
 from .endpoint import Endpoint, client_for
 from .llm import Ask, suggest_with_llm
 from .local import suggest_locally
-from ..model.architecture import Model, check_model
-from ..model.prompts import tokenize
+from ..model import Model, check_model, tokenize
 
 # %% ../../nbs/discover/suggest.ipynb #e376dafa
 def choose_llm(llm: Any, llm_model: str | None) -> Ask | None:

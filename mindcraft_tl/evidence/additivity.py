@@ -18,17 +18,15 @@ from torch import Tensor
 
 from ..base.conversations import Prompt, rewrite
 from ..base.swaps import Swap
-from .directions import SPACES, check_space
 from .propagation import direction_cosine
 from .replay import replay
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.reading import read
+from ..model import Hook, Model, read
+from ..show.canvas import Sheet, Target
+from ..show.charts import draw_curves
+from ..show.result import Result
+from ..steering.directions import SPACES, check_space
+from ..trees.text import model_caption
 from ..trees.tree import ConceptTree
-from ..views.canvas import Sheet, Target
-from ..views.evidence import draw_curves
-from ..views.result import Result
-from ..views.text import model_caption
 
 # %% ../../nbs/evidence/additivity.ipynb #45eb2821
 def apply_both(text: Prompt, a: Swap, b: Swap) -> Prompt:

@@ -18,18 +18,14 @@ from torch import Tensor
 from ..base.progress import progress_bar
 from .censoring import layer_column
 from .replay import replay
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.patching import last_token, patch
-from ..model.reading import OUTPUT, outputs_of, read
-from ..model.setup import Setup
-from ..model.sites import RESID_IN
-from ..model.trials import Trial
+from ..model import OUTPUT, RESID_IN, Hook, Model, Setup, outputs_of, read
+from ..model.engine.patching import last_token, patch
+from ..model.engine.trials import Trial
+from ..show.canvas import Sheet, Target
+from ..show.charts import draw_curves
+from ..show.result import Result
+from ..trees.text import caption
 from ..trees.tree import ConceptTree
-from ..views.canvas import Sheet, Target
-from ..views.evidence import draw_curves
-from ..views.result import Result
-from ..views.text import caption
 
 # %% ../../nbs/evidence/causal.ipynb #9bcfef1a
 KL_FLOOR = {"float64": 1e-7, "float32": 1e-7, "float16": 1e-3, "bfloat16": 1e-2}  # nats

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ..views.evidence import Layers
+from ..show.charts import Layers
 
 # %% ../../nbs/evidence/censoring.ipynb #117ed5b4
 RANKED_LAST = "Inseparable pairs are kept, and tie after the last layer."

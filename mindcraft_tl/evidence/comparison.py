@@ -18,13 +18,13 @@ from ..base.text import in_words
 from ..base.warning import warn
 from .censoring import RANKED_LAST, censor, correlate, layer_column
 from .replay import check_tree
+from ..show.canvas import Sheet, Target
+from ..show.charts import Layers, draw_table
+from ..show.result import Result
 from ..trees.choosing import change_method
 from ..trees.methods import Method
+from ..trees.text import caption, model_caption
 from ..trees.tree import ConceptTree
-from ..views.canvas import Sheet, Target
-from ..views.evidence import Layers, draw_table
-from ..views.result import Result
-from ..views.text import caption, model_caption
 
 # %% ../../nbs/evidence/comparison.ipynb #a6d63064
 @dataclass(frozen=True, eq=False, repr=False)

@@ -27,18 +27,14 @@ from ..base.tokens import Tokens
 from .censoring import RANKED_LAST, censor, layer_column, median_layer
 from .replay import replay
 from .stability import branch_layers
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.reading import OUTPUT, outputs_of, predict, read
-from ..model.setup import Setup
-from ..model.spectra import layer_spectra
+from ..model import OUTPUT, Hook, Model, Setup, layer_spectra, outputs_of, predict, read
+from ..show.canvas import Sheet, Target
+from ..show.charts import Layers, draw_against
+from ..show.result import Result
 from ..trees.scores import first_below
+from ..trees.text import caption
 from ..trees.traces import TextPair
 from ..trees.tree import ConceptTree
-from ..views.canvas import Sheet, Target
-from ..views.evidence import Layers, draw_against
-from ..views.result import Result
-from ..views.text import caption
 
 # %% ../../nbs/evidence/controls.ipynb #3e6cecba
 POOL = 50

@@ -13,11 +13,10 @@ import regex
 from ..base.swaps import Swap
 from .comparison import Comparison
 from .replay import replay
-from ..model.architecture import Model
-from ..model.hooks import Hook
+from ..model import Hook, Model
+from ..show.charts import Layers
+from ..trees.text import caption
 from ..trees.tree import ConceptTree
-from ..views.evidence import Layers
-from ..views.text import caption
 
 # %% ../../nbs/evidence/highlight.ipynb #45e095fb
 EMPHASIS = " What matters most here is whether it says {word} or {replacement}."

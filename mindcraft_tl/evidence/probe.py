@@ -19,19 +19,16 @@ from ..base.conversations import PromptLike
 from ..base.swaps import Pair, Swap
 from .causal import first_reaching
 from .censoring import median_layer
-from .directions import SPACES, check_space, fill_contexts, one_swap
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.setup import Setup
-from ..model.weights import provenance
+from ..model import Hook, Model, Setup, provenance
+from ..show.canvas import Sheet, Target
+from ..show.captions import describe
+from ..show.charts import draw_curves
+from ..show.result import Result
+from ..steering.directions import SPACES, check_space, fill_contexts, one_swap
 from ..trees.choosing import choose_method
 from ..trees.methods import Method
 from ..trees.scores import first_below
 from ..trees.traces import TextPair, read_trace
-from ..views.canvas import Sheet, Target
-from ..views.evidence import draw_curves
-from ..views.result import Result
-from ..views.text import describe
 
 # %% ../../nbs/evidence/probe.ipynb #eab34bf8
 def held_out_accuracy(

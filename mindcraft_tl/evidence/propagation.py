@@ -17,16 +17,13 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from .replay import changed_positions, replay
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.reading import read
-from ..model.sites import PATTERN, RESID_IN, VALUE
+from ..model import PATTERN, RESID_IN, VALUE, Hook, Model, read
+from ..show.canvas import Sheet, Target
+from ..show.charts import draw_curves
+from ..show.result import Result
 from ..trees.scores import cosine
+from ..trees.text import caption
 from ..trees.tree import ConceptTree
-from ..views.canvas import Sheet, Target
-from ..views.evidence import draw_curves
-from ..views.result import Result
-from ..views.text import caption
 
 # %% ../../nbs/evidence/propagation.ipynb #cc51b37e
 def direction_cosine(

@@ -19,14 +19,12 @@ from torch import Tensor
 
 from .censoring import MIN_PAIRS, Correlation, censor, correlate
 from .replay import changed_positions, check_tree, replay
-from ..model.architecture import Model
-from ..model.circuits import mean_embedding
-from ..model.hooks import Hook
+from ..model import Hook, Model, mean_embedding
+from ..show.canvas import Sheet, Target
+from ..show.charts import draw_scatter
+from ..show.result import Result
+from ..trees.text import caption
 from ..trees.tree import ConceptTree
-from ..views.canvas import Sheet, Target
-from ..views.evidence import draw_scatter
-from ..views.result import Result
-from ..views.text import caption
 
 # %% ../../nbs/evidence/relations.ipynb #1670d33d
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,11 +11,7 @@ from difflib import SequenceMatcher
 
 from ..base.records import same_changes
 from ..base.tokens import Tokens
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.reading import read
-from ..model.setup import Setup
-from ..model.weights import provenance
+from ..model import Hook, Model, Setup, provenance, read
 from ..trees.tree import ConceptTree
 
 # %% ../../nbs/evidence/replay.ipynb #d20de3c4

@@ -24,22 +24,17 @@ from ..base.text import in_words, printable
 from .censoring import RANKED_LAST, censor, layer_column, uncensor
 from .comparison import Comparison
 from .replay import replay
-from ..model.answers import answer_tokens
-from ..model.architecture import Model
-from ..model.chat import is_templated
-from ..model.hooks import Hook
-from ..model.prompts import continuation
-from ..model.setup import Setup
-from ..model.tokenizer import bos_token
+from ..model import Hook, Model, Setup, bos_token, continuation, is_templated
+from ..model.engine.answers import answer_tokens
+from ..show.canvas import Sheet, Target
+from ..show.charts import Layers
+from ..show.result import Result
+from ..trees.figure import Range, draw_tree
 from ..trees.methods import Method
 from ..trees.scores import first_below
+from ..trees.text import caption
 from ..trees.traces import TextPair
 from ..trees.tree import ConceptTree
-from ..views.canvas import Sheet, Target
-from ..views.evidence import Layers
-from ..views.result import Result
-from ..views.text import caption
-from ..views.tree import Range, draw_tree
 
 # %% ../../nbs/evidence/stability.ipynb #46a8e762
 BOS_NAMES = ("BOS", "no BOS")

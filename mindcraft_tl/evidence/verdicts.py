@@ -21,20 +21,18 @@ from ..base.text import in_words, plural, printable
 from .censoring import censor, layer_column
 from .controls import control_layers, likely_words
 from .replay import replay
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.setup import Setup
+from ..model import Hook, Model, Setup
+from ..show.canvas import Sheet, Target, picture_and_text
+from ..show.charts import Layers
+from ..show.result import Result
 from ..trees.build import grow_tree
 from ..trees.methods import NAMED
+from ..trees.text import branches, caption, different_tokens, tree_text
 from ..trees.tree import ConceptTree
-from ..views.canvas import Sheet, Target, picture_and_text
-from ..views.evidence import Layers
-from ..views.result import Result
-from ..views.text import branches, caption, different_tokens, tree_text
 
 # %% ../../nbs/evidence/verdicts.ipynb #72763833
 from .stability import Prefixes, Stability, vary
-from ..views.tree import Range, draw_tree
+from ..trees.figure import Range, draw_tree
 
 TOLERANCE = 1  # layers
 

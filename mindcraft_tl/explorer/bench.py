@@ -17,15 +17,12 @@ from ..evidence.verdicts import Verdicts, verdicts
 from ..flow.build import concept_flow
 from ..flow.flow import ConceptFlow
 from ..heads.attention import head_attention
-from ..model.answers import Answers
-from ..model.architecture import Model, shape_of
-from ..model.hooks import Hook
-from ..model.setup import Setup
-from ..model.weights import provenance
+from ..model import Hook, Model, Setup, provenance, shape_of
+from ..model.engine.answers import Answers
+from ..show.attention import AttentionView
 from ..trees.build import concept_tree
 from ..trees.methods import Method
 from ..trees.tree import ConceptTree
-from ..views.attention import AttentionView
 
 # %% ../../nbs/explorer/bench.ipynb #ec95cac3
 T = TypeVar("T")

@@ -19,9 +19,8 @@ from ..evidence.replay import replay
 from .bench import Workbench, reading
 from .session import Session, check_count
 from .widgets import Explorer
-from ..model.answers import Answers
-from ..model.architecture import Model, check_model, shape_of
-from ..model.hooks import Hook, check_hooks
+from ..model import Hook, Model, check_hooks, check_model, shape_of
+from ..model.engine.answers import Answers
 from ..trees.build import concept_tree
 from ..trees.choosing import change_method, choose_method
 from ..trees.methods import Method

@@ -14,15 +14,15 @@ from markupsafe import Markup
 
 from ..base.swaps import Swap
 from ..base.text import printable
+from .flow_panels import FLOW_STYLE, attention_markup, flow_markup
 from .session import Session
+from ..show.attention import ATTENTION_STYLE
+from ..show.markup import STYLE, pair_colour, template
+from ..trees.code import reopening_code
 from ..trees.drivers import drivers, telling_layer
+from ..trees.panels import branch_markup
+from ..trees.svg_tree import prompt_markup, tree_markup
 from ..trees.tree import ConceptTree
-from ..views.attention import ATTENTION_STYLE
-from ..views.branch import branch_markup
-from ..views.code import reopening_code
-from ..views.liveflow import FLOW_STYLE, attention_markup, flow_markup
-from ..views.livetree import prompt_markup, tree_markup
-from ..views.markup import STYLE, pair_colour, template
 
 # %% ../../nbs/explorer/screen.ipynb #b5af7442
 def tau_slider(tree: ConceptTree, usual: float) -> dict[str, float]:

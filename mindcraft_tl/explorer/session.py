@@ -14,13 +14,13 @@ from ..discover.suggest import MAX_SUGGESTED
 from ..evidence.verdicts import Verdicts
 from .bench import Workbench, reading
 from ..flow.flow import ConceptFlow
-from ..model.answers import Answers, check_answers
+from ..model.engine.answers import Answers, check_answers
+from ..show.attention import MAX_WEIGHTS, AttentionView
 from ..trees.choosing import choose_method
+from ..trees.code import building_code, panels_code, rescoring_code
 from ..trees.methods import NAMED, PRESETS, Method
+from ..trees.svg_tree import MOST_PAIRS
 from ..trees.tree import ConceptTree
-from ..views.attention import MAX_WEIGHTS, AttentionView
-from ..views.code import building_code, panels_code, rescoring_code
-from ..views.livetree import MOST_PAIRS
 
 # %% ../../nbs/explorer/session.ipynb #80957b2f
 def check_count(swaps: Sequence[Swap]) -> None:

@@ -15,11 +15,8 @@ from torch import Tensor
 from ..base.checks import whole_number
 from ..base.tokens import Tokens
 from .files import FlowPair, FlowRecord, Prediction
-from ..model.labels import token_label, token_labels
-from ..model.reading import predict, read_heads
-from ..model.setup import Setup
-from ..model.sites import PATTERN
-from ..views.attention import AttentionView, attention_view, check_size
+from ..model import PATTERN, Setup, predict, read_heads, token_label, token_labels
+from ..show.attention import AttentionView, attention_view, check_size
 
 # %% ../../nbs/flow/attention.ipynb #f234b05b
 def _check_reproduces(setup: Setup, record: FlowRecord, prompt: Tokens, predicted: Sequence[Prediction]) -> None:

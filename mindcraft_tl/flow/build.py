@@ -22,13 +22,9 @@ from .flow import ConceptFlow
 from .inputs import Asked, Counterfactual, naming_pair, read_pairs
 from .plan import ROLES, Parts, Plan, arrange, grafts_of, work_of
 from .words import split_words
-from ..model.answers import Answers, answer_tokens, spacing_problems
-from ..model.architecture import Model
-from ..model.effects import Shares, check_patchable, component_layers, effect_floor, measure_shares
-from ..model.hooks import Hook
-from ..model.labels import token_label
-from ..model.setup import Setup
-from ..model.weights import provenance
+from ..model import Hook, Model, Setup, provenance, token_label
+from ..model.engine.answers import Answers, answer_tokens, spacing_problems
+from ..model.engine.effects import Shares, check_patchable, component_layers, effect_floor, measure_shares
 
 # %% ../../nbs/flow/build.ipynb #966c59b8
 Prepared: TypeAlias = tuple[Contrast, Alignment]

@@ -18,7 +18,7 @@ from ..base.records import Provenance, Run
 from ..base.storage import PathLike, damaged, read_result, write_result
 from ..base.tokens import Tokens
 from .alignment import Row
-from ..model.answers import Answers
+from ..model.engine.answers import Answers
 
 # %% ../../nbs/flow/files.ipynb #aa8bb2f0
 @dataclass(frozen=True)

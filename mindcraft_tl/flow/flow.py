@@ -24,20 +24,19 @@ from ..base.checks import whole_number
 from ..base.records import Provenance, Run
 from ..base.storage import PathLike
 from ..base.text import plural
+from . import text as flow_text
 from .attention import flow_attention
+from .citing import flow_methods
+from .figure import draw_flow
 from .files import FlowPair, FlowRecord, read_flow, write_flow
 from .means import first_layer, middle, resample, weighted_means
-from ..model.answers import prefers_own
-from ..model.architecture import Model
-from ..model.effects import SPAN
-from ..model.hooks import Hook
-from ..model.setup import Setup
-from ..views import flow_text
-from ..views.attention import AttentionView
-from ..views.canvas import Sheet, Target
-from ..views.citing import Methods, flow_methods
-from ..views.flow import draw_flow
-from ..views.result import Result
+from ..model import Hook, Model, Setup
+from ..model.engine.answers import prefers_own
+from ..model.engine.effects import SPAN
+from ..show.attention import AttentionView
+from ..show.canvas import Sheet, Target
+from ..show.citing import Methods
+from ..show.result import Result
 
 # %% ../../nbs/flow/flow.ipynb #8aa18147
 def _plain(values: Tensor | None) -> Any:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 from ..base.conversations import Conversation, Prompt, PromptLike, check_prompt
 from ..base.swaps import Name, Swap, find_word, parse_pairs
 from ..base.text import in_words, printable
-from ..model.answers import Answers, check_answers
+from ..model.engine.answers import Answers, check_answers
 
 # %% ../../nbs/flow/inputs.ipynb #e1a98f08
 Counterfactual: TypeAlias = PromptLike | Swap

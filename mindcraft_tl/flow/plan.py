@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ..base.tokens import Contrast
 from .alignment import Alignment, Row, Runs
-from ..model.effects import Graft, Shares
-from ..model.sites import HEAD_OUT, MLP_OUT, RESID_OUT
+from ..model import HEAD_OUT, MLP_OUT, RESID_OUT
+from ..model.engine.effects import Graft, Shares
 
 # %% ../../nbs/flow/plan.ipynb #488a2180
 ROLES = [

@@ -10,12 +10,8 @@ from collections.abc import Iterable, Sequence
 
 from ..base.conversations import PromptLike, check_prompt
 from .sets import check_heads
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.labels import token_labels
-from ..model.reading import read_heads
-from ..model.setup import Setup
-from ..views.attention import AttentionView, attention_view, check_size
+from ..model import Hook, Model, Setup, read_heads, token_labels
+from ..show.attention import AttentionView, attention_view, check_size
 
 # %% ../../nbs/heads/attention.ipynb #e0f0fe80
 def head_attention(

@@ -13,9 +13,8 @@ from collections.abc import Iterable, Sequence
 from ..base.checks import check_text
 from ..base.tokens import Tokens
 from ..base.warning import warn
-from .rises import Example
-from ..model.architecture import Model
-from ..model.prompts import continuation, tokenize
+from .head_patching import Example
+from ..model import Model, continuation, tokenize
 
 # %% ../../nbs/heads/copying.ipynb #16c6d20d
 SPAN, SHORTEST, LONGEST = 30, 2, 5

@@ -11,15 +11,11 @@ from collections.abc import Iterable
 
 from ..base.checks import whole_number
 from .copying import check_entities, copying_trials, usable_entities
-from .material import ENTITIES, PROSE
-from .rises import patch_each_head
+from .head_patching import patch_each_head
+from .samples import ENTITIES, PROSE
 from .scan import Scan, check_metric
 from .scores import HeadScores, Search
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.prompts import starts_with_bos
-from ..model.setup import Setup
-from ..model.weights import provenance
+from ..model import Hook, Model, Setup, provenance, starts_with_bos
 
 # %% ../../nbs/heads/find.ipynb #aaef147c
 MAX_EXAMPLES = 10_000

@@ -17,8 +17,7 @@ from torch import Tensor
 from ..base.conversations import Conversation, PromptLike, check_prompt
 from ..base.tokens import Tokens
 from ..base.warning import warn
-from ..model.architecture import Model
-from ..model.setup import Setup
+from ..model import Model, Setup
 
 # %% ../../nbs/heads/inputs.ipynb #d1ea36b9
 TextOrTokens: TypeAlias = PromptLike | Int[Tensor, "*one pos"]

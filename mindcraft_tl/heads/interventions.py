@@ -15,15 +15,10 @@ from torch import Tensor
 
 from ..base.progress import progress_bar
 from .inputs import Prompts, TextOrTokens, as_prompts
-from .material import PROSE
-from .reading import check_indices
+from .samples import PROSE
 from .sets import by_layer, check_heads
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.reading import read_whole
-from ..model.setup import Setup
-from ..model.sight import Seen, editing_heads
-from ..model.sites import HEAD_OUT
+from ..lenses.table import check_indices
+from ..model import HEAD_OUT, Hook, Model, Seen, Setup, editing_heads, read_whole
 
 # %% ../../nbs/heads/interventions.ipynb #19737d04
 def _to_mean(z: Tensor, seen: Seen, heads: list[int], means: Float[Tensor, "head d_head"]) -> Tensor:

@@ -13,12 +13,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..base.checks import whole_number
+from .head_patching import Example, patch_each_head
 from .inputs import Prompts, as_prompts, check_token_ids
-from .rises import Example, patch_each_head
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.prompts import continuation
-from ..model.setup import Setup
+from ..model import Hook, Model, Setup, continuation
 
 # %% ../../nbs/heads/scan.ipynb #f0120061
 METRICS = {"prob": "probability", "logprob": "log-probability"}

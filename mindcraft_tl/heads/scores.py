@@ -21,14 +21,14 @@ from torch import Tensor
 from ..base.checks import whole_number
 from ..base.records import Provenance
 from ..base.storage import PathLike, damaged, read_result, write_result
+from . import figure as views
 from .files import read_published
-from .lens import Lens, lens
 from .scan import METRICS, Scan, check_metric
 from .sets import Grid, Head, ScoredHeads, all_heads, check_pairs, random_heads
-from ..model.architecture import Model
-from ..views import heads as views
-from ..views.canvas import Sheet, Target
-from ..views.result import Result
+from ..lenses.lens import Lens, lens
+from ..model import Model
+from ..show.canvas import Sheet, Target
+from ..show.result import Result
 
 # %% ../../nbs/heads/scores.ipynb #fafc91c5
 KINDS = ("token", "concept")

@@ -17,10 +17,7 @@ from torch import Tensor
 from ..base.checks import whole_number
 from ..base.records import Provenance
 from ..base.warning import warn
-from ..model.architecture import Model, shape_of
-from ..model.circuits import require_heads
-from ..model.identity import name_weights, other_weights
-from ..model.weights import provenance
+from ..model import Model, name_weights, other_weights, provenance, require_heads, shape_of
 
 # %% ../../nbs/heads/sets.ipynb #e15acb91
 Head: TypeAlias = tuple[int, int]

@@ -25,7 +25,7 @@ from pydantic import TypeAdapter
 
 from ..base.records import Provenance, Run
 from ..base.storage import PathLike, damaged, write_atomically
-from .inputs import Contents
+from .read.inputs import Contents
 from ..trees.choosing import Scoring, choose_method
 from ..trees.methods import PRESETS, Method
 

@@ -18,12 +18,12 @@ from matplotlib.figure import Figure
 
 from ..base.checks import whole_number
 from ..base.text import plural
-from .cells import as_text
+from ..show.canvas import Sheet, Target
+from ..show.result import Result
 from .contrasts import contrasts, tally
 from .estimates import Array, family, too_few, unseparated, unseparated_interval
-from ..views.canvas import Sheet, Target
-from ..views.result import Result
-from ..views.studies import draw_differences, draw_group_tree, draw_survival
+from .figures import draw_differences, draw_group_tree, draw_survival
+from .read.cells import as_text
 
 # %% ../../nbs/studies/groups.ipynb #ef4b5b88
 MAX_GROUPS = 200

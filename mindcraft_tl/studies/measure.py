@@ -17,10 +17,9 @@ from ..base.conversations import ending_with, rewrite
 from ..base.tokens import Contrast, shared_suffix
 from ..discover.local import suggest_locally
 from ..discover.suggest import suggest_pairs
-from ..model.answers import check_answers, spacing_problems
-from ..model.effects import effect_floor
-from ..model.setup import Setup
-from .cells import Unusable, as_text
+from ..model import Setup
+from ..model.engine.answers import check_answers, spacing_problems
+from ..model.engine.effects import effect_floor
 from mindcraft_tl.studies.folder import (
     SKIPPED,
     Manifest,
@@ -31,8 +30,9 @@ from mindcraft_tl.studies.folder import (
     recorded_methods,
     to_parquet,
 )
-from .messages import holding, prompts_of
-from .published import Item
+from .read.cells import Unusable, as_text
+from .read.messages import holding, prompts_of
+from .read.published import Item
 from ..trees.arrivals import causal_columns
 from ..trees.methods import PRESETS, Method
 from ..trees.scores import first_below

@@ -14,11 +14,11 @@ from matplotlib.figure import Figure
 from scipy.stats import spearmanr
 
 from ..base.text import plural
+from ..show.canvas import Sheet, Target
+from ..show.result import Result
 from .estimates import Array, family, mean_of, unseparated
+from .figures import draw_differences
 from .groups import Sample
-from ..views.canvas import Sheet, Target
-from ..views.result import Result
-from ..views.studies import draw_differences
 
 # %% ../../nbs/studies/paired.ipynb #a487fd5a
 def match_pairs(a: pd.DataFrame, b: pd.DataFrame) -> tuple[Array, Array]:

@@ -27,18 +27,19 @@ from ..base.records import Provenance, Run
 from ..base.storage import PathLike, check_destination, write_atomically
 from ..base.text import in_words, plural
 from ..evidence.censoring import layer_column, uncensor
+from ..show.canvas import Target
+from ..show.captions import describe
+from ..show.citing import Methods
+from ..show.result import Result
 from . import groups
+from .citing import study_methods
 from .findings import finding
 from .folder import SKIPPED, Folder, Manifest, pair_schema, recorded_methods
 from .paired import StudyComparison, by_block, compare_samples, match_pairs
+from .report import study_page
 from ..trees.choosing import Scoring, change_method
 from ..trees.methods import Method
 from ..trees.scores import first_below
-from ..views.canvas import Target
-from ..views.citing import Methods, study_methods
-from ..views.result import Result
-from ..views.study_report import study_page
-from ..views.text import describe
 
 # %% ../../nbs/studies/result.ipynb #3610bf07
 def _inert(cell: Any) -> Any:

@@ -20,20 +20,24 @@ from tqdm import tqdm
 from ..base.conversations import Conversation
 from ..base.records import same_changes
 from ..base.storage import PathLike
-from ..model.architecture import Model, check_model, shape_of
-from ..model.chat import TEMPLATE_DAY
-from ..model.hooks import Hook
-from ..model.identity import weights_checksum
-from ..model.reading import read
-from ..model.setup import Setup
-from ..model.weights import provenance
+from mindcraft_tl.model import (
+    TEMPLATE_DAY,
+    Hook,
+    Model,
+    Setup,
+    check_model,
+    provenance,
+    read,
+    shape_of,
+    weights_checksum,
+)
 from .folder import Folder, Manifest, Request, parse_manifest
-from .inputs import Spool, spooled
 from .measure import Measurer
-from .messages import prompts_of
-from .reading import Reading
+from .processes import Team, join_team
+from .read.inputs import Spool, spooled
+from .read.messages import prompts_of
+from .read.roles import Reading
 from .result import Study
-from .team import Team, join_team
 from ..trees.choosing import Scoring, choose_method
 from ..trees.methods import Method
 

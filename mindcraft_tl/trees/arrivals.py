@@ -10,8 +10,8 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from ..model.answers import prefers_own
-from ..model.effects import SPAN
+from ..model.engine.answers import prefers_own
+from ..model.engine.effects import SPAN
 from .scores import first_below
 from .traces import Trace
 

@@ -13,11 +13,8 @@ from ..base.conversations import Prompt, PromptLike, check_prompt
 from ..base.swaps import Pairs, Swap, counterfactuals, name_pairs, parse_pairs
 from ..base.text import in_words
 from ..discover.suggest import suggest_pairs
-from ..model.answers import Answers, check_answers, spacing_problems
-from ..model.architecture import Model
-from ..model.hooks import Hook
-from ..model.setup import Setup
-from ..model.weights import provenance
+from ..model import Hook, Model, Setup, provenance
+from ..model.engine.answers import Answers, check_answers, spacing_problems
 from .choosing import choose_method
 from .methods import Method
 from .traces import TextPair

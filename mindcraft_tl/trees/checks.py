@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from ..base.text import in_words, plural, printable
-from ..views.table import range_name
+from ..show.table import range_name
 
 # %% ../../nbs/trees/checks.ipynb #d93a955f
 def quoted(pair: str) -> str:

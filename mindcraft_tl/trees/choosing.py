@@ -11,7 +11,7 @@ from types import EllipsisType
 from typing import Any
 
 from ..base.checks import whole_number
-from ..model.sites import VALUE
+from ..model import VALUE
 from .functions import Unsaved, name_of
 from .methods import NAMED, Method
 

@@ -16,7 +16,7 @@ from ..base.records import Provenance, Run
 from ..base.storage import PathLike, damaged, read_result, write_result
 from ..base.swaps import Swap
 from ..base.tokens import Tokens
-from ..model.answers import Answers
+from ..model.engine.answers import Answers
 from .choosing import Scoring
 from .traces import Trace
 

@@ -18,7 +18,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..base.records import Provenance
-from ..model.architecture import Model
+from ..model import Model
 
 # %% ../../nbs/trees/functions.ipynb #8e7e2dd3
 Basis: TypeAlias = Callable[[Float[Tensor, "row d"], int], Float[Tensor, "row feature"]]

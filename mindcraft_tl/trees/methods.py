@@ -19,10 +19,9 @@ from torch import Tensor
 from ..base.checks import whole_number
 from ..base.conversations import Prompt
 from ..base.tokens import Contrast
-from ..model.answers import answer_tokens
-from ..model.effects import Graft, measure_shares
-from ..model.setup import Setup
-from ..model.sites import RESID_OUT, VALUE, check_site, sees_only_input
+from ..model import RESID_OUT, VALUE, Setup, check_site, sees_only_input
+from ..model.engine.answers import answer_tokens
+from ..model.engine.effects import Graft, measure_shares
 from mindcraft_tl.trees.functions import (
     Basis,
     Fitted,

@@ -14,13 +14,19 @@ from torch import Tensor
 
 from ..base.conversations import PromptLike, check_prompts
 from ..base.progress import progress_bar
-from ..model.architecture import Model, attention_layers, shape_of
-from ..model.hooks import Hook
-from ..model.reading import read
-from ..model.setup import Setup
-from ..model.sites import VALUE
-from ..model.spectra import Spectrum, layer_spectra
-from ..model.weights import check_readable, warn_if_processed
+from mindcraft_tl.model import (
+    VALUE,
+    Hook,
+    Model,
+    Setup,
+    Spectrum,
+    attention_layers,
+    check_readable,
+    layer_spectra,
+    read,
+    shape_of,
+    warn_if_processed,
+)
 
 # %% ../../nbs/trees/paths.ipynb #75328011
 def project(values: Float[Tensor, "text *head d_value"], spectrum: Spectrum) -> Float[Tensor, "text *head component"]:

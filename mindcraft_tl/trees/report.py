@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from ..base.storage import PathLike, check_destination, write_atomically
 from .checks import Checks
 from .drivers import drivers
+from .report_page import report_page
 from .summary import summarise
-from ..views.livetree import MOST_PAIRS
-from ..views.report import report_page
+from .svg_tree import MOST_PAIRS
 
 if TYPE_CHECKING:
     from mindcraft_tl.trees.tree import ConceptTree

@@ -13,7 +13,7 @@ from scipy.stats import spearmanr
 
 from ..base.text import plural, printable
 from .checks import Checks, listed
-from ..views.text import different_tokens, warnings_about
+from .text import different_tokens, warnings_about
 
 if TYPE_CHECKING:
     from mindcraft_tl.trees.tree import ConceptTree

@@ -19,9 +19,8 @@ from torch import Tensor
 from ..base.conversations import Prompt, contents, ending_with, rewrite
 from ..base.swaps import Swap, find_word
 from ..base.tokens import Contrast, Tokens, shared_prefix, shared_suffix
-from ..model.answers import Answers
-from ..model.reading import read
-from ..model.setup import Setup
+from ..model import Setup, read
+from ..model.engine.answers import Answers
 
 # %% ../../nbs/trees/traces.ipynb #080c9ce9
 _REST_OF_WORD = regex.compile(r"(?<=\w)[\w--\p{Han}\p{Hiragana}\p{Katakana}]+", regex.V1)

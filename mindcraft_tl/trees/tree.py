@@ -25,19 +25,21 @@ from ..base.records import Provenance, Run
 from ..base.storage import PathLike
 from ..base.swaps import Swap, name_pairs
 from ..base.tokens import Tokens, shared_suffix
-from ..model.answers import Answers, prefers_own
+from ..model.engine.answers import Answers, prefers_own
+from ..show.canvas import Sheet, Target
+from ..show.citing import Methods
+from ..show.result import Result
+from . import curves, text
+from . import figure as tree
 from .arrivals import causal_columns, spans_of
 from .choosing import Scoring, change_method
+from .citing import tree_methods
 from .files import Record, read_tree, write_tree
 from .methods import Method
 from .report import check_evidence, write_report
 from .scores import cosine, first_below, keep_largest
 from .summary import summarise
 from .traces import TextPair, Trace
-from ..views import curves, text, tree
-from ..views.canvas import Sheet, Target
-from ..views.citing import Methods, tree_methods
-from ..views.result import Result
 
 # %% ../../nbs/trees/tree.ipynb #88e793db
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,0 +1,246 @@
+"""Stability, controls and the causal check, against trees built again and plain `run_with_hooks`."""
+
+from dataclasses import replace
+
+import numpy as np
+import plain
+import pytest
+import tiny
+import torch
+from pictures import assert_legible, by_gid
+
+import mindcraft_tl as mc
+
+pytestmark = pytest.mark.model
+TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "pilot/goose", "north/south", "and/but", "she/it"]
+ABLATION = ("blocks.0.attn.hook_z", lambda z, hook: z * torch.tensor([0.0, 1, 1, 1])[:, None])
+
+
+def ranks(layers, n_layers=4):
+    return [n_layers if layer is None else layer for layer in layers]
+
+
+def test_stability_covers_the_trees_built_again(model):
+    def layers(text=TEXT, **changes):
+        return list(
+            mc.concept_tree(model, text, PAIRS, **{"k": 5, "prepend_bos": True} | changes).branch_layers.values()
+        )
+
+    result = mc.stability(model, mc.concept_tree(model, TEXT, PAIRS, k=5, prepend_bos=True), prefixes=["So: "])
+    expected = {
+        "as built": layers(),
+        "k = 4": layers(k=4),
+        "k = 6": layers(k=6),
+        "τ = 0.89": layers(tau=0.89),
+        "τ = 0.91": layers(tau=0.91),
+        "no BOS": layers(prepend_bos=False),
+        "prefix “So:␣”": layers("So: " + TEXT),
+    }
+    assert result.variants.layers == expected | {"bfloat16": result.variants.layers["bfloat16"]}
+    table = dict(zip(PAIRS, np.array([ranks(each) for each in result.variants.layers.values()]).T, strict=True))
+    assert {p: ranks(r) for p, r in result.ranges.items()} == {p: [row.min(), row.max()] for p, row in table.items()}
+    assert result.orderings == [(a, b) for a in PAIRS for b in PAIRS if all(table[a] < table[b])]
+    assert result.orderings and any(low != high for low, high in result.ranges.values())
+
+    figure = result.plot()
+    assert_legible(figure)
+    for index, row in enumerate(table.values()):
+        assert list(by_gid(figure, f"range-{index}")[0].get_xdata()) == [min(row.min(), 3.5), min(row.max(), 3.5)]
+
+
+def test_rounding_is_of_the_size_of_bfloat16s(model):
+    from mindcraft_tl.model.engine.read import read
+    from mindcraft_tl.model.engine.setup import Setup
+
+    prompts, setup = mc.concept_tree(model, TEXT, PAIRS).tokens, Setup(model)
+    exact, rounded, again = (
+        read(each, prompts, ["attn.hook_v"])[0] for each in (setup, setup.but(rounded=True), setup)
+    )
+    assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.1
+    assert again.equal(exact)
+
+
+def test_stability_says_what_it_left_out(model, tiny_folder):
+    hooked = mc.stability(model, mc.concept_tree(model, TEXT, PAIRS, fwd_hooks=[ABLATION]), fwd_hooks=[ABLATION])
+    assert set(hooked.skipped) == {"BOS", "prefixes"} and "Not tried, BOS" in str(hooked)
+    rounded = mc.load(tiny_folder("llama"), dtype="bfloat16", device="cpu")
+    assert set(mc.stability(rounded, mc.concept_tree(rounded, TEXT, PAIRS, chat=True)).skipped) == {"BOS", "rounding"}
+
+
+def test_stability_lists_every_ordering(model):
+    result = mc.stability(model, mc.concept_tree(model, TEXT, PAIRS), prefixes=False)
+    layers = dict.fromkeys(["as built", "other"], (0, 1, 1, 2, None))
+    result = replace(result, variants=replace(result.variants, layers=layers, n_layers=dict.fromkeys(layers, 4)))
+    assert list(result.precedes.values()) == [PAIRS[1:], PAIRS[3:], PAIRS[3:], PAIRS[4:], []]
+    assert str(result).splitlines()[-4].startswith("Orderings that hold throughout: 9 of 10.")
+    assert str(result).splitlines()[-3:] == [
+        "old/very young  <  pilot/goose, north/south, and/but, she/it",
+        "pilot/goose, north/south  <  and/but, she/it",
+        "and/but  <  she/it",
+    ]
+
+
+def test_where_a_prefix_goes(model):
+    """After a BOS that the text holds; never before a chat template, nor past the context window."""
+
+    def stability(text, **options):
+        return mc.stability(model, mc.concept_tree(model, text, PAIRS, method="causal"), **options)
+
+    seen = []
+    spy = ("hook_embed", lambda embedded, hook: seen.append(embedded[0, 0].clone()))
+    tree = mc.concept_tree(model, "<s>" + TEXT, PAIRS[:1], fwd_hooks=[spy])
+    assert mc.stability(model, tree, prefixes="So: ", fwd_hooks=[spy]).prefixed == ("prefix “So:␣”",)
+    assert all(first.equal(model.W_E[0]) for first in seen)
+    assert "Give it as messages" in stability(f"<s>[{TEXT}]>").skipped["prefixes"]
+    full = stability(TEXT, prefixes=["So: ", "x" * 230])
+    assert len(full.prefixed) == 1 and "no room for 1 of the 2" in full.skipped["prefixes"]
+
+
+def chat(prefix=""):
+    return [{"role": "system", "content": "Be brief."}, {"role": "user", "content": prefix + TEXT}]
+
+
+def distance(a, b):
+    return -(a - b).norm(dim=-1) / a.norm(dim=-1)
+
+
+@pytest.mark.parametrize(
+    ("text", "method"),
+    [
+        (lambda prefix="": prefix + TEXT, "causal"),
+        (lambda prefix="": prefix + TEXT, mc.Method("mine", "hook_mlp_out", k=30, score=distance, tau=-0.4)),
+        (lambda prefix="": prefix + TEXT, mc.Method("word", "hook_resid_pre", at="word", tau=0.2)),
+        (chat, "causal"),
+        (chat, "stable"),
+    ],
+    ids=["causal", "a user's score", "at the word", "causal chat", "chat"],
+)
+def test_checks_take_any_tree(model, text, method):
+    def layers(prompt, pairs=PAIRS[:3]):
+        return list(mc.concept_tree(model, prompt, pairs, method=method).branch_layers.values())
+
+    tree = mc.concept_tree(model, text(), PAIRS[:3], method=method)
+    stability = mc.stability(model, tree, prefixes=["So: "])
+    assert stability.variants.layers["prefix “So:␣”"] == layers(text("So: "))
+
+    controls = mc.controls(model, tree, n_bases=2, replacements=dict.fromkeys(PAIRS[:3], ["x", "yy"]))
+    assert list(controls.swap_layers["pilot/goose"].values()) == layers(text(), "pilot/x pilot/yy")
+    assert bool(controls.basis_layers) == (method == "stable") != ("no random one is drawn" in str(controls))
+
+    check = mc.causal_check(model, tree)
+    assert check.carried.equal(mc.causal_check(model, mc.concept_tree(model, text(), PAIRS[:3])).carried)
+    entered = [None if at is None else at + 1 - tree.scoring.lag for at in tree.branch_layers.values()]
+    expected = [
+        np.nan if at is None else [*row, 1][at] for row, at in zip(check.carried.tolist(), entered, strict=True)
+    ]
+    np.testing.assert_allclose(check.to_frame().carried_at_branch.astype(float), expected)
+
+
+def test_a_loaded_tree_asks_for_its_function(model, tmp_path):
+    method = mc.Method("mine", score=distance, tau=-0.4)
+    mc.concept_tree(model, TEXT, PAIRS[:1], method=method).save(tmp_path / "a.mctree")
+    loaded = mc.ConceptTree.load(tmp_path / "a.mctree")
+    with pytest.raises(ValueError, match="needs the function 'distance'"):
+        mc.stability(model, loaded)
+    assert mc.stability(model, loaded.rescore(method=method), prefixes=False).ranges.keys() == {PAIRS[0]}
+
+
+@pytest.mark.parametrize(
+    "check",
+    [mc.verdicts, mc.stability, mc.controls, mc.causal_check, mc.propagation, mc.highlight, mc.embedding_distance],
+)
+def test_evidence_refuses_a_model_that_did_not_make_the_tree(check, model, load_tiny):
+    tree = mc.concept_tree(model, TEXT, PAIRS)
+    with pytest.raises(ValueError, match="does not reproduce|differs in"):
+        check(load_tiny("mistral-window"), tree)
+    with pytest.raises(ValueError, match="does not reproduce"):
+        check(model, tree, fwd_hooks=[ABLATION])
+    with pytest.raises(ValueError, match="made with hooks"):
+        check(model, mc.concept_tree(model, TEXT, PAIRS, fwd_hooks=[ABLATION]))
+    with pytest.raises(TypeError, match="Expected a ConceptTree"):
+        check(model, TEXT)
+
+
+def test_controls_are_seeded_swaps_of_the_same_word(gpt2):
+    tree = mc.concept_tree(gpt2, "Cooks served soup, so we", ["Cooks/Thieves", "soup/beer"], method="stable")
+    result = mc.controls(gpt2, tree, n=6, n_bases=2, seed=1)
+    for pair, swap in zip(tree.pairs, tree.swaps, strict=True):
+        words = list(result.swap_layers[pair])
+        assert len(words) == 6 and all(word.isalnum() for word in words) and swap.replacement not in words
+        again = mc.concept_tree(gpt2, tree.text, [(swap.word, word) for word in words], method="stable")
+        assert list(result.swap_layers[pair].values()) == list(again.branch_layers.values())
+        (own,), others = ranks([tree.branch_layers[pair]], 12), np.array(ranks(again.branch_layers.values(), 12))
+        assert result.percentiles[pair] == pytest.approx(100 * np.mean((others < own) + (others == own) / 2))
+    assert mc.controls(gpt2, tree, n=6, n_bases=2, seed=1).to_frame().equals(result.to_frame())
+    assert mc.controls(gpt2, tree, n=6, n_bases=0, seed=2).swap_layers != result.swap_layers
+    assert_legible(result.plot())
+
+
+def test_random_bases(model, tiny_folder):
+    from scipy.stats import ortho_group
+
+    tree = mc.concept_tree(model, TEXT, PAIRS, k=3)
+    result = mc.controls(model, tree, n_bases=4, seed=5, replacements=dict.fromkeys(PAIRS, ["x", "y"]))
+    hf, rotations, draws = tiny.plain_model(tiny_folder("llama")), ortho_group(24, seed=5), []
+    original, *others = (plain.values(hf, list(tokens)) for tokens in tree.tokens)
+    spectra = [mc.value_spectrum(model, layer) for layer in range(4)]
+    for rotation in (rotations.rvs() for _ in range(4)):
+        bases = [s.vectors.numpy() @ rotation * s.values.numpy() for s in spectra]
+        draws.append([plain.first_below(plain.paper_scores(original, other, bases, k=3), 0.9) for other in others])
+    assert list(result.basis_layers.values()) == list(zip(*draws, strict=True))
+    assert len(set(map(tuple, draws))) > 1
+    with pytest.raises(ValueError, match="Give your own with replacements="):
+        mc.controls(model, tree)  # a byte-level vocabulary has no words
+
+
+def silence_attention(model, except_in):
+    for layer in set(range(4)) - set(except_in):
+        model.blocks[layer].attn.W_O.data.zero_()
+
+
+def test_causal_check_on_a_model_with_a_known_answer(model):
+    """Only layer 1 moves anything between positions, so the last token has none of a swap before it and all after."""
+    silence_attention(model, except_in=[1])
+    tree = mc.concept_tree(model, TEXT, PAIRS[:4], method="raw", tau=0.99999)
+    result = mc.causal_check(model, tree)
+    np.testing.assert_allclose(result.carried, [[0, 0, 1, 1]] * 4, atol=1e-3)
+    assert result.to_frame()[["branch_layer", "half_layer"]].to_numpy().tolist() == [[2, 2]] * 4
+    assert_legible(result.plot())
+
+
+def test_causal_check_gives_no_share_of_no_change(model):
+    silence_attention(model, except_in=[])
+    result = mc.causal_check(model, mc.concept_tree(model, TEXT, ["north/south", "she/it"]))
+    assert "No share for north/south:" in str(result) and result.to_frame().carried_at_branch.isna().tolist() == [
+        True,
+        False,
+    ]
+    np.testing.assert_allclose(result.carried[1], 1, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "hooks"), [("gpt2", []), ("mistral-window", []), ("llama", [ABLATION])])
+@torch.no_grad()
+def test_causal_check_equals_one_patched_pass_at_a_time(load_tiny, name, hooks):
+    model = load_tiny(name).eval()
+    tree = mc.concept_tree(model, TEXT, PAIRS[:2], fwd_hooks=hooks)
+    result = mc.causal_check(model, tree, fwd_hooks=hooks)
+
+    def output(tokens, *more):
+        logits = model.run_with_hooks(torch.tensor([tokens]), fwd_hooks=[*hooks, *more])
+        return torch.distributions.Categorical(logits=logits[0, -1].double())
+
+    kept = {}
+
+    def keep(resid, hook):
+        kept["last"] = resid[0, -1].clone()
+
+    def put(resid, hook):
+        return torch.cat([resid[:, :-1], kept["last"][None, None]], dim=1)
+
+    for index, other in enumerate(tree.tokens[1:]):
+        whole = torch.distributions.kl_divergence(output(other), output(tree.tokens[0]))
+        assert result.output_kl[index] == pytest.approx(float(whole), rel=1e-3)
+        for layer in range(4):
+            name = f"blocks.{layer}.hook_resid_pre"
+            left = torch.distributions.kl_divergence(output(other, (name, keep)), output(tree.tokens[0], (name, put)))
+            assert result.carried[index, layer] == pytest.approx(float(1 - left / whole), abs=2e-3)

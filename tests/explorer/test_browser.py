@@ -1,0 +1,293 @@
+"""The explorer in JupyterLab and Chromium: in a 900 px window with the file browser open, at a person's speed.
+
+With MINDCRAFT_IPYWIDGETS set, the same tests run on the ipywidgets in that folder.
+"""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+import torch
+from browsing import WIDGETS, Tab, jupyter_lab
+from servers import PATIENCE
+
+import mindcraft_tl as mc
+from mindcraft_tl.show.attention import attention_view
+
+TEXT, PAIRS = "A child ate hot soup so", "hot/cold soup/rice"
+AWKWARD = """</script> <s>no</s> $x$ "it's" <img src=x onerror=alert(1)> {{ 7 }} &lt; 猫在 x"""
+AWKWARD_PAIRS = [("</script>", "<script>"), ("<s>", "<b>"), ("$x$", "$$y$$"), ("猫", "狗")]
+KEY = 100  # milliseconds
+
+
+def expect(locator):
+    from playwright.sync_api import expect
+
+    return expect(locator)
+
+
+@pytest.fixture(scope="module")
+def llama(tiny_folder):
+    return mc.load(tiny_folder("llama"), device="cpu")
+
+
+@pytest.fixture(scope="module")
+def server(browser, tiny_folder, tmp_path_factory):
+    with jupyter_lab(browser, tmp_path_factory.mktemp("lab"), viewport={"width": 900, "height": 1000}) as lab:
+        lab.start(f"import mindcraft_tl as mc\nmodel = mc.load({str(tiny_folder('llama'))!r}, device='cpu')")
+        assert lab.python("model.cfg.n_layers") == 4
+        lab.page.set_default_timeout(60_000)  # the slow start is over
+        yield lab
+        assert not lab.outside_requests
+
+
+@pytest.fixture
+def lab(server):
+    """With the same kernel, and no outputs."""
+    server.command("notebook:clear-all-cell-outputs")
+    return server
+
+
+@pytest.fixture
+def explorer(lab):
+    return lab.explore(f"explorer = mc.explore(model, {TEXT!r}, {PAIRS!r})\nexplorer")
+
+
+def button(explorer, name):
+    return explorer.get_by_role("button", name=name)
+
+
+def box(explorer, name):
+    return explorer.get_by_role("textbox", name=name, exact=True)
+
+
+def type_in(field, text):
+    """At the end of what is there."""
+    field.click()
+    field.press("Control+End")
+    field.page.keyboard.type(text, delay=KEY)
+
+
+def settled(lab, explorer, expression="explorer.tree.pairs"):
+    """Once every submission has its answer."""
+    expect(explorer).to_have_attribute("aria-busy", "false")
+    return lab.python(expression)
+
+
+def drawn_layers(scope):
+    """Each pair's layer, read off the picture: where its dot lies between the first two ticks of the axis."""
+    return scope.locator(".mc-tree").evaluate("""tree => {
+        const centre = element => { const box = element.getBoundingClientRect(); return box.x + box.width / 2 };
+        const [zero, next] = tree.querySelectorAll('.mc-tick');
+        const step = (centre(next) - centre(zero)) / next.textContent;
+        return Object.fromEntries([...tree.querySelectorAll('.mc-branch')].map(branch => {
+            const [layer, label] = ['.mc-layer', '.mc-pair bdi'].map(part => branch.querySelector(part).textContent);
+            const at = Math.round((centre(branch.querySelector('circle')) - centre(zero)) / step) + 0;
+            return [label, !layer.startsWith('layer') ? null : layer == `layer ${at}` ? at : -1];
+        }));
+    }""")
+
+
+def test_kernel_and_page_have_the_ipywidgets_that_was_asked_for(lab):
+    page = "JSON.parse(document.getElementById('jupyter-config-data').textContent).federated_extensions"
+    (manager,) = [each for each in lab.page.evaluate(page) if each["name"] == "@jupyter-widgets/jupyterlab-manager"]
+    file, version = lab.python("[(each := __import__('ipywidgets')).__file__, each.__version__]")
+    assert version.startswith("7.7." if WIDGETS else "8.")
+    if WIDGETS:
+        assert Path(file).is_relative_to(Path(WIDGETS).absolute())
+        assert (Path(WIDGETS) / "share/jupyter/labextensions" / manager["name"] / manager["load"]).exists()
+
+
+def test_what_is_typed_while_the_kernel_is_busy_arrives_whole(lab, explorer, llama):
+    text, pair = box(explorer, "text"), box(explorer, "new pair")
+    with lab.busy():
+        type_in(text, " we")
+        type_in(pair, "child/")
+        button(explorer, "Use this text").click()
+        lab.page.keyboard.type("woman\nate/", delay=KEY)
+        type_in(text, " ha")
+        button(explorer, "hot/cold ✕").click()
+        expect(explorer.get_by_role("status")).to_contain_text("Waiting for the kernel")
+    assert settled(lab, explorer) == ["soup/rice", "child/woman"]
+    assert (text.input_value(), pair.input_value()) == (f"{TEXT} we ha", "ate/")
+    assert explorer.locator(".mc-prompt").inner_text() == f"{TEXT} we"
+    assert drawn_layers(explorer) == mc.concept_tree(llama, f"{TEXT} we", "soup/rice child/woman").branch_layers
+    expect(explorer.get_by_text("Edited, and not used yet")).to_be_visible()
+
+    type_in(pair, "had")
+    button(explorer, "Add pair").dblclick()
+    assert settled(lab, explorer) == ["soup/rice", "child/woman", "ate/had"]
+    button(explorer, "soup/rice ✕").dblclick(delay=150)
+    assert settled(lab, explorer) == ["child/woman", "ate/had"]
+    assert not explorer.get_by_role("alert").count()
+
+
+def test_a_refused_pair_comes_back(lab, explorer):
+    pair = box(explorer, "new pair")
+    with lab.busy():
+        type_in(pair, "Ate/x\nA/I\nso/")
+    assert settled(lab, explorer)[2:] == ["A/I"] and pair.input_value() == "so/"
+    expect(explorer.get_by_role("alert")).to_contain_text("Did you mean 'ate'?")
+    type_in(pair, "\n")
+    expect(explorer.get_by_role("alert")).to_contain_text("empty side")
+    assert pair.input_value() == "so/"
+    lab.page.keyboard.type("so/as\n", delay=KEY)  # typed over it
+    assert settled(lab, explorer)[2:] == ["A/I", "so/as"]
+    assert explorer.locator(".mc-refused [data-do=retry]").all_inner_texts() == ["Ate/x", "so/"]
+    explorer.get_by_role("button", name="Ate/x", exact=True).click()
+    assert pair.input_value() == "Ate/x"
+
+
+def test_typing_goes_on_while_the_model_runs_and_work_can_be_interrupted(lab):
+    explorer = lab.explore(
+        "import os, time\n"
+        "def wait(value, hook):\n"
+        "    while os.path.exists('hold'): time.sleep(0.02)\n"
+        f"explorer = mc.explore(model, {TEXT!r}, {PAIRS!r}, fwd_hooks=[('blocks.0.hook_resid_post', wait)])\n"
+        "explorer"
+    )
+    pair, hold = box(explorer, "new pair"), lab.folder / "hold"
+    hold.touch()
+    type_in(pair, "A/I\nchi")
+    expect(explorer.get_by_role("status")).to_contain_text("Running the model")
+    hold.unlink()
+    lab.page.keyboard.type("ld/man", delay=KEY)
+    assert settled(lab, explorer)[2:] == ["A/I"] and pair.input_value() == "child/man"
+    hold.touch()
+    pair.press("Enter")
+    expect(explorer.get_by_role("status")).to_contain_text("Running the model")
+    lab.command("notebook:interrupt-kernel")
+    expect(explorer.get_by_role("alert")).to_have_text("Interrupted.")
+    hold.unlink()
+    assert settled(lab, explorer)[2:] == ["A/I"] and pair.input_value() == "child/man"
+
+
+def test_settings_are_those_typed_or_dragged_to(lab, explorer, llama):
+    other, tree = lab.explore(f"mc.explore(model, {TEXT!r}, {PAIRS!r})"), mc.concept_tree(llama, TEXT, PAIRS)
+    settings, tau = "[explorer.tree.method, explorer.tree.k, explorer.tree.tau]", box(explorer, "τ")
+    with lab.busy():
+        tau.select_text()
+        lab.page.keyboard.type("0.1234\n", delay=KEY)
+    assert settled(lab, explorer, settings) == ["paper", 10, 0.1234] and tau.input_value() == "0.1234"
+    tau.fill("7")
+    tau.blur()
+    expect(explorer.get_by_role("alert")).to_contain_text("tau=7.0 is out of range")
+    assert tau.input_value() == "0.1234"
+    for name, fraction in (("τ slider", 0.1), ("k slider", 0.93)):
+        slider = explorer.get_by_role("slider", name=name)
+        slider.hover()
+        place = slider.bounding_box()
+        lab.page.mouse.down()
+        lab.page.mouse.move(place["x"] + fraction * place["width"], place["y"] + 5, steps=8)
+        lab.page.mouse.up()
+    _, k, dragged = settled(lab, explorer, settings)
+    assert (k, dragged) == (int(box(explorer, "k").input_value()), float(tau.input_value())) and k > 20
+    assert drawn_layers(explorer) == tree.rescore(k=k, tau=dragged).branch_layers != tree.branch_layers
+    assert drawn_layers(other) == tree.branch_layers
+
+
+def test_a_causal_tree_with_answers_a_system_prompt_and_all_its_panels(lab, explorer, llama):
+    with lab.busy():
+        button(explorer, "Add a system prompt").click()
+        lab.page.keyboard.type("Be hot", delay=KEY)
+        lab.page.keyboard.press("Shift+Enter")
+        explorer.get_by_role("combobox", name="method").select_option("causal")
+    type_in(box(explorer, "answer after the text"), " a")
+    type_in(box(explorer, "answer after the swap"), " b\n")
+    messages = [{"role": "system", "content": "Be hot"}, {"role": "user", "content": TEXT}]
+    tree = mc.concept_tree(llama, messages, PAIRS, "causal", answers=(" a", " b"))
+    assert settled(lab, explorer, "explorer.tree.effects") == pytest.approx(tree.effects, abs=1e-4)
+    with lab.busy():
+        for pair in ("hot/cold", "soup/rice"):
+            explorer.locator(f'.mc-branch[data-pair="{pair}"] circle').click()
+    flow = mc.concept_flow(llama, messages, "soup/rice", (" a", " b"), components=True)
+    titles = explorer.locator(".mc-shares .mc-cells").last.locator("span")
+    expect(titles).to_have_count(4)
+    shown = [float(title.split(": ")[1]) for title in titles.evaluate_all("all => all.map(each => each.title)")]
+    assert shown == pytest.approx(flow.shares[-1].tolist(), abs=2e-3)
+    explorer.locator('.mc-carriers [data-layer="2"][data-head="3"]').click()
+    expect(explorer.get_by_text("Attention of head 2.3")).to_be_visible()
+    button(explorer, "Add verdicts").click()
+    expect(explorer.locator(".mc-verdict")).to_have_count(2)
+    assert explorer.locator(".mc-code").text_content() == settled(lab, explorer, "explorer.code")
+    assert not explorer.get_by_role("alert").count()
+
+
+def test_awkward_text_stays_text_and_fits_the_window(lab, llama):
+    pairs = [*AWKWARD_PAIRS, ("no", "a very long replacement " * 3 + "END")]
+    explorer = lab.explore(f"mc.explore(model, {AWKWARD!r}, {pairs!r})")
+    explorer.locator(".mc-branch", has_text="猫").click()
+    expect(explorer.locator(".mc-shares")).to_contain_text("猫 → 狗")
+    explorer.locator('.mc-cell[data-layer="1"][data-kv-head="1"]').click()
+    expect(explorer.get_by_text("Attention of head 1.2")).to_be_visible()
+    for side, word in zip(explorer.locator(".mc-pattern").all(), "猫狗", strict=True):
+        for axis in (".mc-queries span", ".mc-keys span"):
+            labels = side.locator(axis).all_inner_texts()
+            assert len(labels) == llama.to_tokens(AWKWARD).numel() and f"{word}(3/3)" in labels
+    assert "�" not in explorer.inner_text() and explorer.locator(".mc-prompt").text_content() == AWKWARD
+    assert drawn_layers(explorer) == mc.concept_tree(llama, AWKWARD, pairs).branch_layers
+    assert explorer.locator("s, script, img[src=x], mjx-container, .MathJax").count() == 0
+    expect(lab.page.locator("#filebrowser")).to_be_visible()
+    assert explorer.evaluate("each => each.scrollWidth <= each.clientWidth && each.getBoundingClientRect().right < 900")
+
+
+def test_an_attention_view_needs_no_script_and_labels_each_row(browser):
+    tokens = ["</script>", "<s>", "$x$", "猫", *(f"word{index}" for index in range(24))]
+    tab = Tab(browser, java_script_enabled=False)
+    patterns = torch.stack([torch.eye(28), torch.eye(28)[[0, *range(27)]]])
+    tab.page.set_content(attention_view(tokens, patterns, ["<s>a", "b"])._repr_html_())
+    for name, looked_at in (("b", "word15"), ("<s>a", "word16")):
+        tab.page.locator("label").filter(has=tab.page.get_by_role("radio", name=name)).click()
+        shown = tab.page.locator(".mc-pattern:visible")
+        assert shown.locator(".mc-queries span").all_inner_texts() == tokens
+        cell = shown.locator("rect", has_text=f"word16 → {looked_at}: 1.000").bounding_box()
+        row = shown.locator(".mc-queries span", has_text="word16").bounding_box()
+        column = shown.locator(".mc-keys span", has_text=looked_at).bounding_box()
+        assert (cell["x"], cell["y"]) == pytest.approx((column["x"], row["y"]), abs=1)
+    assert all(url.startswith("data:") for url in tab.requests)
+    tab.page.close()
+
+
+def test_a_saved_notebook_keeps_its_last_state(lab, explorer, llama, browser):
+    """Last, because it ends the kernel."""
+    from nbconvert import HTMLExporter
+
+    def assert_kept(page):
+        saved = page.locator(".mc-still:visible")
+        expect(saved.locator(".mc-saved-code")).to_have_text(code)
+        assert drawn_layers(saved) == tree.branch_layers
+        assert not page.locator(".jp-OutputArea-output:visible", has_text="widget").count()
+
+    type_in(box(explorer, "new pair"), "A/I\n")
+    settled(lab, explorer)
+    expect(lab.page.locator(".mc-still")).to_contain_text("A/I")
+    expect(lab.page.locator(".mc-still")).to_be_hidden()
+    lab.command("docmanager:save")
+    lab.page.set_default_timeout(PATIENCE * 1000)
+    lab.visit("explore.ipynb")  # the kernel outlives the page
+    explorer = lab.page.locator(".mc-explorer")
+    explorer.get_by_role("combobox", name="method").select_option("stable")
+    code, tree = settled(lab, explorer, "explorer.code"), mc.concept_tree(llama, TEXT, f"{PAIRS} A/I", "stable")
+    assert "'stable'" in code
+    lab.command("docmanager:save")
+
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(explorer.get_by_role("alert")).to_contain_text("The kernel has stopped")
+    lab.visit("explore.ipynb")
+    assert_kept(lab.page)
+
+    notebook = nbformat.read(lab.folder / "explore.ipynb", 4)
+    tab = Tab(browser)
+    tab.page.set_content(HTMLExporter().from_notebook_node(notebook)[0], wait_until="domcontentloaded")
+    assert_kept(tab.page)
+    tab.page.close()
+
+    notebook.metadata.title = "changed elsewhere, so not trusted"
+    nbformat.write(notebook, lab.folder / "sent.ipynb")
+    lab.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+    lab.command("docmanager:open", path="sent.ipynb", kernelPreference={"shouldStart": False, "canStart": False})
+    saved = lab.page.locator(".mc-still")
+    expect(saved.locator(".mc-bare")).to_have_text(repr(tree))
+    expect(saved.locator(".mc-bare")).to_be_visible()
+    expect(saved.locator(".mc-saved-code")).to_have_text(code)
+    expect(saved.locator(".mc-tree")).to_be_hidden()

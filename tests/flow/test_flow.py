@@ -1,0 +1,241 @@
+"""A flow as its user meets it: words, lists, files, messages and limits. Its shares are in test_flow_shares."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import mindcraft_tl as mc
+from mindcraft_tl.flow.alignment import align
+from mindcraft_tl.flow.words import Word, split_words
+from mindcraft_tl.model.engine import effects, patching
+from mindcraft_tl.model.engine.setup import Setup
+
+SAMPLE = Path(__file__).parents[1] / "files" / "flow-v1.mcflow"
+ANIMALS = ["cat", "hen", "owl", "bear", "ox", "emu", "goat", "eel", "yak", "bee", "wolf", "rat"]
+TEXTS, OTHERS = ([f"A {animal} is." for animal in each] for each in (ANIMALS, [*ANIMALS[1:], "dog"]))
+DEAF = (lambda name: name.endswith("hook_z"), lambda z, hook: z * 0)
+
+
+@pytest.fixture(scope="module")
+def llama(tiny_folder):
+    return mc.load(tiny_folder("llama"), device="cpu")
+
+
+@pytest.fixture(scope="module")
+def mean(llama):
+    return mc.concept_flow(llama, TEXTS, OTHERS, components=True)
+
+
+def edits(a, b):
+    row = list(range(len(b) + 1))
+    for i, x in enumerate(a, 1):
+        before, row = row, [i]
+        for j, y in enumerate(b, 1):
+            row.append(min(before[j] + 1, row[-1] + 1, before[j - 1] + (x != y)))
+    return row[-1]
+
+
+@given(*[st.text("abc", min_size=1, max_size=8)] * 2)
+def test_an_alignment_covers_both_prompts_with_the_fewest_edits(a, b):
+    aligned = align(*([Word((ord(letter),), letter) for letter in text] for text in (a, b)))
+    for side, text in enumerate((a, b)):
+        assert [place for run in aligned.runs for place in run[side]] == list(range(len(text)))
+        assert "".join(row.words[side] for row in aligned.rows) == text and aligned.rows[-1].words[side] == text[-1]
+    assert all(row.swapped == (row.words[0] != row.words[1]) for row in aligned.rows)
+    assert sum(max(map(len, row.words)) for row in aligned.rows[:-1] if row.swapped) == edits(a[:-1], b[:-1])
+
+
+@given(st.text(st.sampled_from([*"ab1.' \n$é都ก้", "\u200d", "👩", "\u0301"]), max_size=12).filter(str.strip))
+def test_words_hold_every_token_and_character_once(gpt2, text):
+    setup = Setup(gpt2)
+    (tokens,) = setup.tokens([text])
+    words = split_words(text, tokens, setup.spans(text), templated=False)
+    assert sum((word.tokens for word in words), ()) == tokens and len(words[-1].tokens) == 1
+    assert text.startswith("".join(word.text for word in words[:-2]))
+    assert all(gpt2.tokenizer.decode(word.tokens) == word.text for word in words[1:-2])
+    assert all(word.text and "\ufffd" not in word.text for word in words[1:])
+
+
+@pytest.mark.parametrize(
+    ("text", "other", "labels"),
+    [
+        ("I can't pay 3.14 now!", "pay/owe", ["I", "can't", "pay → owe", "3.14", "now", "!"]),
+        ("New York is.", "New York/Rome", ["New York → Rome", "is", "."]),
+        ("a b a c", "a/d[1]", ["a", "b", "a → d", "␣", "c"]),
+        ("a cat.", ("cat", "dog"), ["a", "cat → dog", "."]),
+        ("cats and dogs.", "cats and/or dogs.", ["cats", "and", "∅ → /or", "dogs", "."]),
+        ("3/4=", "3/5=", ["3", "/", "4 → 5", "="]),
+        ("法国是", "法/中", ["法 → 中", "国", "是…", "…是"]),
+        ("a b.", "a  b.", ["a", "␣b → ␣␣b", "."]),
+    ],
+)
+def test_rows_are_words(llama, text, other, labels):
+    assert mc.concept_flow(llama, text, other).labels == labels
+
+
+def test_the_indirect_object_circuit(gpt2):
+    text = "When Ann and Tom got home, Tom threw the ball to"
+    flow = mc.concept_flow(gpt2, text, mc.Swap("Tom", "Ann", occurrence=1), (" Ann", " Tom"), components=True)
+    assert flow.words[0] == ("When", "When") and flow.words[-1] == ("to", "to") and ("Tom", "Ann") in flow.words
+    assert (flow.leaves, flow.arrives, flow.span, flow.solved) == (7, 8, (7, 8), [True])
+    assert set(flow.top_heads(6)) >= {(7, 3), (7, 9), (8, 6), (8, 10)} and flow.top_heads(1, lowest=True) == [(10, 7)]
+    with torch.no_grad():
+        expected = gpt2(text)[0, -1].softmax(-1)
+    top = flow.pairs[0].predictions[0][0]
+    assert top.text == " Ann" and top.probability == pytest.approx(float(expected.max()), abs=1e-4)
+    assert flow.answer_probabilities[0, 1] == pytest.approx(float(expected[gpt2.to_single_token(" Tom")]), abs=1e-4)
+    assert "leaves “Tom → Ann” at layer 7" in flow.summary() and "does not prefer" not in flow.summary()
+    with pytest.raises(ValueError, match="would write ' Ann' here"):
+        mc.concept_flow(gpt2, text, "Tom/Ann[1]", ("Ann", "Tom"))
+    wrong = mc.concept_flow(gpt2, text, "Tom/Ann[1]", (" Tom", " Ann"), rows="roles")
+    assert wrong.effect == pytest.approx(-flow.effect, abs=1e-3) and wrong.arrives == 8
+    assert "does not prefer the answers given: it prefers “ Ann” to “ Tom” after the text" in wrong.summary()
+
+
+def test_a_list_gives_the_mean_by_effect(llama, mean, monkeypatch):
+    monkeypatch.setattr(effects, "POSITIONS_AT_ONCE", 1)
+    some = mc.concept_flow(llama, TEXTS[:3], OTHERS[:3], components=True)
+    singles = [mc.concept_flow(llama, *pair, components=True) for pair in zip(TEXTS[:3], OTHERS, strict=False)]
+    weights = [each.effect for each in singles]
+    for name in ("shares", "swapped_shares", "heads", "mlps"):
+        own = np.stack([getattr(each, name) for each in singles])
+        np.testing.assert_allclose(getattr(some, name), np.average(own, 0, weights), atol=1e-4)
+        np.testing.assert_allclose(getattr(mean[2], name), own[2], atol=1e-3)
+    assert some.effect == pytest.approx(np.mean(weights), rel=1e-4) and mean[-1].labels[1] == "rat → dog"
+    assert mean.labels == ["A", "cat|… → hen|…", "is", "."]
+
+
+def test_intervals_against_scipy(mean):
+    effect, share = mean.each["effects"].numpy(), mean.each["shares"][:, -1, 1].numpy()
+    statistics = {
+        "shares": lambda e, s, axis: (e * s).sum(axis) / e.sum(axis),
+        "effect": lambda e, s, axis: e.mean(axis),
+    }
+    found = {"shares": [end[-1, 1] for end in mean.interval()], "effect": mean.interval("effect")}
+    for name, statistic in statistics.items():
+        options = {"paired": True, "method": "percentile", "random_state": 0}
+        low, high = stats.bootstrap((effect, share), statistic, **options).confidence_interval
+        np.testing.assert_allclose(found[name], (low, high), atol=0.08 * (high - low))
+    cell = mean.to_frame().set_index(["row", "layer"]).loc[3, 1]
+    assert [cell.low, cell.share, cell.high] == [found["shares"][0], mean.shares[3, 1], found["shares"][1]]
+    first, (layer, head) = mean.component_frame().dropna().iloc[0], mean.top_heads(1)[0]
+    assert (first.component, first.high) == (f"{layer}.{head}", mean.interval("heads")[1][layer, head])
+    assert mean.interval("arrives")[0] <= mean.arrives <= mean.interval("arrives")[1]
+
+
+def test_prompts_without_a_template_give_roles(llama):
+    texts, swap = ["A cat is.", "So my cat ran off:"], mc.Swap("cat", "dog")
+    flow = mc.concept_flow(llama, texts, swap, [(" a", " b"), (" c", " d")])
+    assert flow.labels == ["swapped words", "words after", "last token"] and flow.pairs[1].answers == (" c", " d")
+    alone = mc.concept_flow(llama, texts[1], swap, (" c", " d"))
+    np.testing.assert_allclose(flow[1].shares[[0, 2]], alone.shares[[2, -1]], atol=1e-3)
+    assert "“cat → dog”" in flow.summary()
+    with pytest.raises(ValueError, match="do not share a template"):
+        mc.concept_flow(llama, texts, swap, rows="words")
+
+
+def test_no_effect(llama, tmp_path):
+    flow = mc.concept_flow(llama, "A cat is.", "cat/dog", components=True, fwd_hooks=[DEAF])
+    assert flow.shares.isnan().all() and (flow.leaves, flow.arrives, flow.top_heads()) == (None, None, [])
+    assert (
+        "within rounding, so there are no shares" in flow.summary()
+        and "share in %" not in str(flow)
+        and "leaves" not in flow.summary()
+    )
+    assert json.loads(json.dumps(flow.to_dict(), allow_nan=False))["shares"][0] == [None] * 4
+    mixed = mc.concept_flow(llama, "a b c", ["x b c", "a b x", "a b y"], fwd_hooks=[DEAF], rows="roles")
+    assert "leave out 1 pair" in mixed.summary() and mixed.arrives == 0 and mixed.leaves is None
+    mirrored = mc.concept_flow(llama, ["a b", "c b"], ["c b", "a b"], (" ", "\n"))
+    assert not mirrored.has_effect and "The effects cancel" in mirrored.summary()
+
+
+def test_a_saved_flow_is_the_same(llama, mean, tmp_path):
+    messages = [{"role": "user", "content": "Is 法 red?"}]
+    for flow in (mean, mc.concept_flow(llama, messages, "red/blue", (" no", " yes"))):
+        flow.save(tmp_path / "a.mcflow")
+        loaded = mc.ConceptFlow.load(tmp_path / "a.mcflow")
+        assert loaded.record == flow.record and str(loaded) == str(flow)
+        assert json.dumps(loaded.to_dict(), allow_nan=False) == json.dumps(flow.to_dict())
+    assert loaded.to_dict()["pairs"][0]["text"] == messages
+    (tmp_path / "a.mcflow").write_bytes(SAMPLE.read_bytes()[:-1] + b"\x01")
+    for path in (tmp_path / "a.mcflow", SAMPLE.with_name("tree-v1.mctree")):
+        with pytest.raises(ValueError, match="damaged or is not a concept flow file"):
+            mc.ConceptFlow.load(path)
+
+
+def test_version_1_opens():
+    flow = mc.ConceptFlow.load(SAMPLE)
+    assert (len(flow.pairs), flow.leaves, flow.arrives, flow.top_heads(1)) == (3, 7, 8, [(7, 9)])
+    assert flow.interval("effect") == pytest.approx((4.86, 7.35), abs=0.01)
+
+
+@pytest.mark.model
+def test_attention_is_that_of_the_named_heads(model, load_tiny, monkeypatch):
+    monkeypatch.setattr("mindcraft_tl.flow.attention.attention_view", lambda *arguments: arguments)
+    flow = mc.concept_flow(model, "A cat is.", "cat/hare", components=True)
+    _, patterns, names = flow.attention(model, counterfactual=True)
+    _, cache = model.run_with_cache(torch.tensor([flow.pairs[0].tokens[1]]))
+    assert names and all(name.split()[0] in flow.summary() for name in names)
+    for name, pattern in zip(names, patterns, strict=True):
+        layer, head = map(int, name.split()[0].split("."))
+        torch.testing.assert_close(pattern, cache[f"blocks.{layer}.attn.hook_pattern"][0, head], atol=1e-4, rtol=0)
+    for other, options in ((load_tiny("gpt2"), {}), (model, {"fwd_hooks": [DEAF]})):
+        with pytest.raises(ValueError, match="does not reproduce the flow"):
+            flow.attention(other, **options)
+    with pytest.raises(ValueError, match="head=4 is out of range"):
+        flow.attention(model, [(0, 4)])
+    with pytest.raises(ValueError, match="components=True"):
+        mc.concept_flow(model, "A cat is.", "cat/hare").attention(model)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        (("A cat", "A cat"), {}, ValueError, "is the text itself"),
+        (("A cat", "Cat/dog"), {}, ValueError, "Did you mean 'cat'"),
+        (("A cat", ""), {}, ValueError, "empty"),
+        (("A cat", None), {}, TypeError, "a whole text or a Swap, not None"),
+        (("A cat", "A dog", (" a", " a")), {}, ValueError, "Both answers"),
+        (("A cat", "A dog", " a"), {}, TypeError, "pair of strings"),
+        (("A cat", "A dog", True), {}, TypeError, "pair of strings"),
+        ((TEXTS, OTHERS[:2]), {}, ValueError, "text has 12 and counterfactual has 2"),
+        ((TEXTS, OTHERS, [(" a", " b")]), {}, ValueError, "answers has 1"),
+        ((TEXTS, mc.Swap("cat", "dog")), {}, ValueError, "Pair 1: 'cat' is not in the text"),
+        (([], []), {}, ValueError, "empty list"),
+        ((set(TEXTS), OTHERS), {}, TypeError, "no order"),
+        (([{"role": "user", "content": "A cat"}], "A dog"), {}, ValueError, "both as messages"),
+        (("A cat", "A dog"), {"rows": "tokens"}, ValueError, "'words' or 'roles'"),
+        (("A cat", "A dog"), {"components": "heads"}, TypeError, "True or False"),
+        (("x" * 200 + " a .", "a " + "y" * 200 + " ."), {"max_work": 10}, ValueError, "limit is 10"),
+    ],
+)
+def test_mistakes(llama, arguments, options, error, message):
+    with pytest.raises(error, match=message):
+        mc.concept_flow(llama, *arguments, **options)
+
+
+@pytest.mark.parametrize("hooks", [[], [("blocks.0.hook_resid_pre", lambda x, hook: x)]])
+def test_work_is_refused_before_any_pass_and_the_cheaper_way_fits(llama, monkeypatch, hooks):
+    text = "A cat is a b c d e f g h."
+    limit = 3_000 if hooks else 700
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="rows='roles' needs") as refusal:
+        patch.setattr(patching, "run_pass", None)
+        patch.setattr("mindcraft_tl.model.engine.read.run_pass", None)
+        mc.concept_flow(llama, text, "cat/dog", fwd_hooks=hooks, max_work=limit)
+    cheaper = int(re.search(r"roles' needs ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    # Three rows from positions 2, 6 and 25 of 26, through 3 + 2 + 1 blocks, or twelve whole passes.
+    unpatched = 3 * 26 * 4
+    assert cheaper - unpatched == (12 * 26 * 4 if hooks else (24 + 20 + 1) * 6)
+    assert mc.concept_flow(llama, text, "cat/dog", rows="roles", fwd_hooks=hooks, max_work=cheaper).has_effect
+
+
+def test_a_long_list_is_refused_without_being_read_through(llama):
+    with pytest.raises(ValueError, match="needs about"):
+        mc.concept_flow(llama, [*["A cat is."] * 5_000, "A cat" + " too long" * 99], "cat/dog", max_work=50_000)

@@ -1,0 +1,126 @@
+"""Every result's table as LaTeX, really compiled, and the meaning of each of its columns."""
+
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import simulated
+from typesetting import typeset
+
+import mindcraft_tl as mc
+from mindcraft_tl.show.columns import column_of
+from mindcraft_tl.show.latex import escape
+from mindcraft_tl.show.result import Result
+from mindcraft_tl.show.table import number, p_value, shown_columns
+from mindcraft_tl.studies.groups import differences, group_tree
+
+TEXT = "a red kite cost $5 or 10% in <s> today"
+PAIRS = [("red", r"\input{x}"), ("$5", "$$_&#"), ("10%", "~^τ"), ("<s>", "[b]*"), ("kite", "bus")]
+CONTEXTS = [f"{start} {{}} now" for start in ("a", "the", "one", "my")]
+
+
+@pytest.fixture(scope="module")
+def results(tiny_folder, tmp_path_factory):
+    """One of each kind."""
+    model = mc.load(tiny_folder("llama"))
+    tree, causal = (mc.concept_tree(model, TEXT, PAIRS, method=method) for method in ("paper", "causal"))
+    rows = [{"text": f"{n} red kites.", "word": "red", "replacement": "old", "group": "%_"[n % 2]} for n in range(24)]
+    study = mc.study(model, rows, tmp_path_factory.mktemp("study"))
+    direction, lens = mc.concept_direction(model, CONTEXTS, "red/old"), mc.lens(model, [(1, 0), (2, 3)])
+    questions = [("a", "b", "c", "d"), ("c", "d", "e", "f"), ("e", "f", "a", "b"), ("a", "b", "e", "f")]
+    return [
+        *(tree, causal, study, direction, lens),
+        *(study.survival(), study.tree(), study.differences(), study.compare(study.rescore(method="raw"))),
+        *(check(model, tree) for check in (mc.stability, mc.causal_check, mc.propagation, mc.embedding_distance)),
+        mc.controls(model, tree, n_bases=2, replacements=dict.fromkeys(tree.pairs, ["ox", "elk"])),
+        mc.additivity(model, tree, tree.pairs[0], tree.pairs[4]),
+        mc.sweep(tree, tau=[0.5, 0.99]),
+        mc.steering_check(model, direction, ["our {} then"]),
+        mc.probe_check(model, CONTEXTS, "red/old"),
+        mc.concept_hierarchy(model, "a {} now", ["$5", "50%", "a_b"]),
+        mc.find_heads(model, n_token=4, n_concept=4, entities=["ox", "elk", "cat", "dog"]),
+        mc.lens_tree(model, TEXT, PAIRS, {"a_b": lens}, tau=0.5),
+        mc.analogies(model, questions, {"raw": None, "a_b": lens}, controls=1),
+        lens.read(model, "a $5", top=1),
+        mc.verdicts(model, tree, n=0),
+        mc.concept_flow(model, ["a $5 b", "c $5 d"], ["a 6% b", "c 6% d"], components=True),
+    ]
+
+
+def tables(result):
+    more = [name for name in ("best", "agreement", "statistics", "component_frame") if hasattr(result, name)]
+    own = result.summary() if isinstance(result, mc.Study) else result.to_frame()
+    return [own, *(getattr(result, name)() for name in more)]
+
+
+def test_every_column_of_every_result_is_explained(results):
+    kinds = {kind for kind in Result.__subclasses__() if kind.__module__.startswith("mindcraft_tl")}
+    assert kinds == set(map(type, results))
+    frames = [(result, frame) for result in results for frame in tables(result)]
+    assert not [(type(r).__name__, name) for r, frame in frames for name in frame if not column_of(r, name)]
+    shown = [(type(result).__name__, column) for result, frame in frames for column in shown_columns(result, frame)]
+    assert not [(kind, column.heading) for kind, column in shown if column.dash == "no value"]
+
+
+@pytest.mark.filterwarnings("ignore:pdfLaTeX cannot print")
+def test_every_table_compiles(results, tmp_path):
+    made = [result.to_latex(frame) for result in results for frame in tables(result)]
+    made += [result.to_latex(caption=True, label=f"tab:{at}") + r"\clearpage" for at, result in enumerate(results)]
+    assert not re.search(r"<NA>|\bnan\b|None|True|False|\de-\d", "".join(made))
+    assert all(each.isascii() for each in made)
+    typeset(tmp_path, "\n\n".join(made))
+
+
+def test_any_character_compiles_and_signs_print_as_themselves(tmp_path):
+    blocks = [range(0x250), range(0x370, 0x460), range(0x1E00, 0x1F00), range(0x2000, 0x2300), [0x4E2D, 0x1F600]]
+    with pytest.warns(UserWarning, match="unicode=True"):
+        everything = [escape(f"{chr(code)}a{chr(code)}") for block in blocks for code in block]
+    assert escape("中 $", unicode=True) == r"中 \$"
+    signs = [rf"a{sign}b" for sign in r"$%&#\{}<>|[]*!?@τ≤"] + ["a--b", r"\input{x}"]
+    typeset(tmp_path, "\n\n".join([*map(escape, signs), r"\clearpage", " ".join(everything)]))
+    if shutil.which("pdftotext"):
+        printed = subprocess.check_output(["pdftotext", "-l", "1", "paper.pdf", "-"], cwd=tmp_path, text=True)
+        assert printed.replace(" ", "").split()[: len(signs)] == signs
+
+
+def test_a_long_table_of_long_names_fits_the_page_and_keeps_its_rows(tmp_path):
+    sample = simulated.draw(np.random.default_rng(0), [(12, 3 + at % 7) for at in range(12)])
+    names = np.array([f"determiner_noun_agreement_with_adjective_{name}" for name in sample.groups], object)
+    result = differences(replace(sample, groups=names), None)
+    latex = result.to_latex(result.to_frame()[["a", "b", "difference", "low", "high", "p_adjusted"]], caption="50%")
+    assert latex.count(r"\raggedright") == 2 * 66 and latex.count(r"\toprule") > 1
+    assert not re.search("Overfull|too large", typeset(tmp_path, latex))
+
+
+def test_a_missing_layer_is_a_word_and_a_dash_has_its_reason(results):
+    never, causal = results[0].rescore(tau=0.01, method="raw"), results[1]
+    assert never.to_latex().count("inseparable") == list(never.branch_layers.values()).count(None) > 0
+    shares = causal.trace.derived["shares"] * float("nan")
+    assert "no effect" in replace(causal, trace=causal.trace.adding(shares=shares)).to_latex()
+    assert "% A dash under solved: no answers were given." in causal.to_latex()
+    groups = group_tree(simulated.draw(np.random.default_rng(0), [(3, 2), (40, 30)]), 0.5, 0)
+    few, late = groups.to_latex().splitlines()[-4:-2]
+    assert few.count("textendash") == 2 and late.count("not reached") == 3
+
+
+def test_digits():
+    assert [number(value, 2) for value in (6.93889e-18, -1e-17, -0.00042, 0.0096, 1234.5)] == [
+        *("0.00", "0.00", "−0.0004", "0.01", "1,234.50")
+    ]
+    assert [p_value(p) for p in (1e-300, 0.049996, 0.05004, 1.0)] == ["< 0.001", "0.049996", "0.050", "1.000"]
+    frame = pd.DataFrame({"x": [12.3456, 0.5], "y": [0.012345, 0.002]})
+    assert [column.cells for column in shown_columns(None, frame)] == [["12.3", "0.5"], ["0.0123", "0.0020"]]
+    assert shown_columns(None, frame, digits=3)[0].cells == ["12.346", "0.500"]
+
+
+def test_what_to_latex_refuses(results):
+    tree = results[0]
+    with pytest.raises(TypeError, match="write_text"):
+        tree.to_latex("table.tex")
+    for options in ({"label": "tab:a"}, {"label": "a}b", "caption": True}, {"digits": -1}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            tree.to_latex(**options)
