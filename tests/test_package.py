@@ -16,8 +16,8 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_importing_and_help_load_nothing_heavy():
-    script = "import sys, atexit; atexit.register(lambda: print(*sys.modules));"
-        "from mindcraft_tl.cli.main import main; main()"
+    script = "import sys, atexit; atexit.register(lambda: print(*sys.modules))"
+    script += "; from mindcraft_tl.cli.main import main; main()"
     words = set(subprocess.check_output([sys.executable, "-c", script, "--help"], text=True).split())
     assert "tree" in words and not words & {"torch", "numpy", "pandas", "matplotlib", "transformers"}
 
