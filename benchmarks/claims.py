@@ -14,7 +14,7 @@ from scipy.stats import binomtest, spearmanr
 from timing import ALL_MODELS, print_table
 
 import mindcraft_tl as mc
-from mindcraft_tl.evidence.censoring import censor
+from mindcraft_tl.evidence.inseparable import ranks_of
 
 Trees = Sequence[mc.ConceptTree]
 Rows = Iterator[tuple[str, str]]
@@ -74,7 +74,7 @@ def checks(model: Any, trees: Trees) -> Rows:
     yield "median share carried at the branch", f"{causal.carried_at_branch.median():.0%}"
     results, end = [mc.controls(model, tree, n=6, n_bases=5) for tree in trees], trees[0].n_layers
     yield "mean percentile among other swaps", f"{np.mean([[*each.percentiles.values()] for each in results]):.0f}"
-    drawn = np.array([censor(own, end) for each in results for own in each.basis_layers.values()])
+    drawn = np.array([ranks_of(own, end) for each in results for own in each.basis_layers.values()])
     yield (
         "ρ of layer with that on a random basis",
         f"{np.mean([spearmanr(layers(trees).ravel(), d)[0] for d in drawn.T]):.2f}",

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..base.progress import progress_bar
-from .censoring import layer_column
+from .inseparable import layer_column
 from .replay import replay
 from ..model import OUTPUT, RESID_IN, Hook, Model, Setup, outputs_of, read
 from ..model.engine.patching import last_token, patch

@@ -16,10 +16,11 @@ from matplotlib.figure import Figure
 
 from ..base.text import in_words
 from ..base.warning import warn
-from .censoring import RANKED_LAST, censor, correlate, layer_column
+from .correlation import correlate
+from .inseparable import RANKED_LAST, Layers, layer_column, ranks_of
 from .replay import check_tree
 from ..show.canvas import Sheet, Target
-from ..show.charts import Layers, draw_table
+from ..show.charts import draw_table
 from ..show.result import Result
 from ..trees.choosing import change_method
 from ..trees.methods import Method
@@ -62,7 +63,7 @@ class Comparison(Result):
 
     def agreement(self) -> pd.DataFrame:
         """For each two conditions, how well their orders of the pairs agree. Inseparable pairs tie for last."""
-        ranked = {name: censor(layers, self.n_layers[name]) for name, layers in self.layers.items()}
+        ranked = {name: ranks_of(layers, self.n_layers[name]) for name, layers in self.layers.items()}
         rows = [{"a": a, "b": b} | asdict(correlate(ranked[a], ranked[b])) for a, b in combinations(ranked, 2)]
         numbers = {"spearman": "Float64", "spearman_p": "Float64"}
         return pd.DataFrame(rows, columns=["a", "b", "n", *numbers, "problem"]).astype(numbers)

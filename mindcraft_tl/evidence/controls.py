@@ -24,12 +24,12 @@ from ..base.checks import whole_number
 from ..base.conversations import Prompt, contents
 from ..base.swaps import Swap
 from ..base.tokens import Tokens
-from .censoring import RANKED_LAST, censor, layer_column, median_layer
+from .inseparable import RANKED_LAST, Layers, layer_column, median_layer, ranks_of
 from .replay import replay
 from .stability import branch_layers
 from ..model import OUTPUT, Hook, Model, Setup, layer_spectra, outputs_of, predict, read
 from ..show.canvas import Sheet, Target
-from ..show.charts import Layers, draw_against
+from ..show.charts import draw_against
 from ..show.result import Result
 from ..trees.scores import first_below
 from ..trees.text import caption
@@ -162,9 +162,9 @@ class Controls(Result):
     @property
     def percentiles(self) -> dict[str, float]:
         end = self.tree.n_layers
-        own = censor(list(self.tree.branch_layers.values()), end)
+        own = ranks_of(list(self.tree.branch_layers.values()), end)
         return {
-            pair: float(percentileofscore(censor(list(others.values()), end), layer, kind="mean"))
+            pair: float(percentileofscore(ranks_of(list(others.values()), end), layer, kind="mean"))
             for (pair, others), layer in zip(self.swap_layers.items(), own, strict=True)
         }
 

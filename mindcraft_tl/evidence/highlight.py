@@ -12,9 +12,9 @@ import regex
 
 from ..base.swaps import Swap
 from .comparison import Comparison
+from .inseparable import Layers
 from .replay import replay
 from ..model import Hook, Model
-from ..show.charts import Layers
 from ..trees.text import caption
 from ..trees.tree import ConceptTree
 

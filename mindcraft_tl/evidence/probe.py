@@ -18,7 +18,7 @@ from torch import Tensor
 from ..base.conversations import PromptLike
 from ..base.swaps import Pair, Swap
 from .causal import first_reaching
-from .censoring import median_layer
+from .inseparable import median_layer
 from ..model import Hook, Model, Setup, provenance
 from ..show.canvas import Sheet, Target
 from ..show.captions import describe

@@ -17,7 +17,8 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .censoring import MIN_PAIRS, Correlation, censor, correlate
+from .correlation import MIN_PAIRS, Correlation, correlate
+from .inseparable import ranks_of
 from .replay import changed_positions, check_tree, replay
 from ..model import Hook, Model, mean_embedding
 from ..show.canvas import Sheet, Target
@@ -35,7 +36,7 @@ class Relation(Result):
 
     def _correlate(self, names: Iterable[str]) -> Correlation:
         trees = {name: self.trees[name] for name in names}
-        layers = [n for tree in trees.values() for n in censor([*tree.branch_layers.values()], tree.n_layers)]
+        layers = [n for tree in trees.values() for n in ranks_of([*tree.branch_layers.values()], tree.n_layers)]
         return correlate([value for name in trees for value in self.values[name]], layers)
 
     @cached_property

@@ -21,13 +21,12 @@ from torch import Tensor
 from ..base.conversations import rewrite
 from ..base.progress import progress_bar
 from ..base.text import in_words, printable
-from .censoring import RANKED_LAST, censor, layer_column, uncensor
 from .comparison import Comparison
+from .inseparable import RANKED_LAST, Layers, layer_column, layer_of, ranks_of
 from .replay import replay
 from ..model import Hook, Model, Setup, bos_token, continuation, is_templated
 from ..model.engine.answers import answer_tokens
 from ..show.canvas import Sheet, Target
-from ..show.charts import Layers
 from ..show.result import Result
 from ..trees.figure import Range, draw_tree
 from ..trees.methods import Method
@@ -54,14 +53,14 @@ class Stability(Result):
 
     @property
     def _ranked(self) -> torch.Tensor:
-        columns = [censor(layers, self.tree.n_layers) for layers in self.variants.layers.values()]
+        columns = [ranks_of(layers, self.tree.n_layers) for layers in self.variants.layers.values()]
         return torch.tensor(columns, device="cpu").T
 
     @property
     def ranges(self) -> dict[str, Range]:
         """Each pair's earliest and latest layer; `None` stands for inseparable."""
         end, rows = self.tree.n_layers, zip(self.tree.pairs, self._ranked.tolist(), strict=True)
-        return {pair: (uncensor(min(row), end), uncensor(max(row), end)) for pair, row in rows}
+        return {pair: (layer_of(min(row), end), layer_of(max(row), end)) for pair, row in rows}
 
     @property
     def signs(self) -> list[str]:

@@ -18,12 +18,11 @@ from matplotlib.figure import Figure
 
 from ..base.checks import whole_number
 from ..base.text import in_words, plural, printable
-from .censoring import censor, layer_column
 from .controls import control_layers, likely_words
+from .inseparable import Layers, layer_column, ranks_of
 from .replay import replay
 from ..model import Hook, Model, Setup
 from ..show.canvas import Sheet, Target, picture_and_text
-from ..show.charts import Layers
 from ..show.result import Result
 from ..trees.build import grow_tree
 from ..trees.methods import NAMED
@@ -58,7 +57,7 @@ def _moved(stability: Stability, index: int) -> dict[str, int | None]:
     """The changes under which a pair's layer does not hold, the furthest first, with the layer that each gives."""
     end = stability.tree.n_layers
     own, *_ = layers = [each[index] for each in stability.variants.layers.values()]
-    ranked = dict(zip(stability.variants.layers, censor(layers, end), strict=True))
+    ranked = dict(zip(stability.variants.layers, ranks_of(layers, end), strict=True))
     moved = (each for each in zip(ranked, layers, strict=True) if not holds(own, each[1]))
     return dict(sorted(moved, key=lambda each: -abs(ranked[each[0]] - ranked["as built"])))
 
@@ -90,7 +89,7 @@ def against_others(own: int | None, others: Layers, n_layers: int) -> tuple[bool
     """Whether any word there would do the same, and that in words."""
     if not others:
         return None, "no other word was tried in its place"
-    (place,), apart = censor([own], n_layers), censor([each for each in others if not holds(own, each)], n_layers)
+    (place,), apart = ranks_of([own], n_layers), ranks_of([each for each in others if not holds(own, each)], n_layers)
     later, alike, count = sum(each > place for each in apart), len(others) - len(apart), len(others)
     if later > count / 2:
         return False, f"other words there would not do the same ({later} of {count} branch later or never)"

@@ -26,7 +26,7 @@ from torch import Tensor
 from ..base.records import Provenance, Run
 from ..base.storage import PathLike, check_destination, write_atomically
 from ..base.text import in_words, plural
-from ..evidence.censoring import layer_column, uncensor
+from ..evidence.inseparable import layer_column, layer_of
 from ..show.canvas import Target
 from ..show.captions import describe
 from ..show.citing import Methods
@@ -216,7 +216,7 @@ class Study(Result):
             {
                 "pairs": each.size(),
                 "separated": each["separated"].sum(),
-                "median_layer": layer_column([uncensor(int(at), end) for at in each["layer"].quantile(0.5, "lower")]),
+                "median_layer": layer_column([layer_of(int(at), end) for at in each["layer"].quantile(0.5, "lower")]),
                 "median_distance": each["distance_from_end"].median(),
                 "ends_differ": each["ends_differ"].sum(),
                 "share_separated": each["separated"].mean(),

@@ -10,7 +10,8 @@ from pictures import assert_legible
 from scipy import stats
 
 import mindcraft_tl as mc
-from mindcraft_tl.evidence.censoring import correlate, median_layer
+from mindcraft_tl.evidence.correlation import correlate
+from mindcraft_tl.evidence.inseparable import median_layer
 from mindcraft_tl.evidence.relations import largest_step_share
 from mindcraft_tl.evidence.replay import changed_positions
 
