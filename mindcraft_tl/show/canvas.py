@@ -26,9 +26,7 @@ from matplotlib.transforms import blended_transform_factory
 from ..base.text import printable
 from .fonts import drawable, make_literal, pinned, points, warn_of_missing
 from .labels import axis_labels
-from .layout.fit import BESIDE, Layout
-from .layout.legend import Key
-from .layout.paragraphs import Block, Paragraph, inches_from
+from .layout import BESIDE, Block, Fitter, Key, Paragraph, inches_from
 from .palette import ground, ink, muted
 
 # %% ../../nbs/show/canvas.ipynb #06c626ff
@@ -86,7 +84,7 @@ class Page:
             )
         else:
             panels = [lent]
-        self._layout = Layout(self._parent, panels[:count], isinstance(lent, Axes), self._width)
+        self._layout = Fitter(self._parent, panels[:count], isinstance(lent, Axes), self._width)
         return panels[:count]
 
     def needs(self, axes: Axes, width: float, height: float) -> None:

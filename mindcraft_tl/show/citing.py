@@ -4,19 +4,17 @@
 
 # %% auto #0
 __all__ = ['NEURIPS', 'MINDCRAFT', 'MEDIATION', 'TRACING', 'LENSES', 'LIBRARY', 'PAPERS', 'Paper', 'Methods', 'model_phrase',
-           'methods_section', 'metric_sentences']
+           'methods_section', 'methods_of', 'metric_sentences']
 
-# %% ../../nbs/show/citing.ipynb #20743877
-from collections.abc import Iterator
+# %% ../../nbs/show/citing.ipynb #2ab305e5
+import html
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..base.records import Provenance, Run
 from ..base.text import in_words, plural, printable
 from .latex import escape
-
-if TYPE_CHECKING:
-    pass
+from .prose import Prose
 
 # %% ../../nbs/show/citing.ipynb #5200edfb
 @dataclass(frozen=True)
@@ -94,8 +92,12 @@ LIBRARY = Paper(
 PAPERS = (MINDCRAFT, MEDIATION, TRACING, LENSES, LIBRARY)
 
 # %% ../../nbs/show/citing.ipynb #4f33dcb5
-class Methods(str):
-    """A paragraph for a methods section, then its BibTeX. Made by `methods()` of a tree, a flow or a study."""
+class Methods(Prose):
+    """A paragraph for a methods section, then the BibTeX of the `papers` that it cites."""
+
+    papers: tuple[Paper, ...] = ()
+    sentences: tuple[str, ...] = ()  # what was measured; the first names the model
+    running: tuple[str, ...] = ()  # how the model was run
 
     @property
     def paragraph(self) -> str:
@@ -108,12 +110,17 @@ class Methods(str):
     def to_latex(self, *, cite: str = "cite", unicode: bool = False) -> str:
         """The paragraph, escaped. `cite` names the command for citations, such as natbib's "citep"."""
         text = escape(self.paragraph, unicode)
-        for paper in PAPERS:
+        for paper in self.papers:
             text = text.replace(f" {paper.cited}", f"~\\{cite}{{{paper.key}}}")
         return text
 
     def __repr__(self) -> str:
-        return self[:]
+        return f"{Prose(self.paragraph)!r}\n\n{self.bibtex}"
+
+    def _repr_html_(self) -> str:
+        return (
+            f'{Prose(self.paragraph)._repr_html_()}<pre style="white-space: pre-wrap">{html.escape(self.bibtex)}</pre>'
+        )
 
 # %% ../../nbs/show/citing.ipynb #71ce5948
 def model_phrase(source: Provenance) -> str:
@@ -146,9 +153,20 @@ def _running(source: Provenance, run: Run) -> Iterator[str]:
     yield f"We used {in_words([f'the {source.model_class} of {library}', *others], 9)}."
 
 # %% ../../nbs/show/citing.ipynb #7e9ff3f7
-def methods_section(sentences: list[str], source: Provenance, run: Run) -> Methods:
-    paragraph = printable(" ".join([*sentences, *_running(source, run)]))
-    return Methods("\n\n".join([paragraph, *(paper.bibtex for paper in PAPERS if paper.cited in paragraph)]))
+def methods_section(
+    sentences: Iterable[str], source: Provenance, run: Run, papers: Iterable[Paper] = PAPERS
+) -> Methods:
+    """The `sentences`, then how the model was run. `papers` are those that the sentences may cite."""
+    return methods_of(tuple(sentences), tuple(_running(source, run)), papers)
+
+
+def methods_of(sentences: Sequence[str], running: Sequence[str], papers: Iterable[Paper]) -> Methods:
+    paragraph = printable(" ".join([*sentences, *running]))
+    cited = {paper.key: paper for paper in (*papers, LIBRARY) if paper.cited in paragraph}
+    methods = Methods("\n\n".join([paragraph, *(paper.bibtex for paper in cited.values())]))
+    methods.papers = tuple(cited.values())
+    methods.sentences, methods.running = tuple(sentences), tuple(running)
+    return methods
 
 # %% ../../nbs/show/citing.ipynb #468039c1
 def metric_sentences(answered: int, pairs: int) -> Iterator[str]:

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['page', 'LONG', 'MOST_ROWS', 'PHONE', 'NAME', 'NARROW', 'section', 'notes_markup', 'table_markup', 'figure_markup',
-           'result_markup', 'foot_markup']
+           'result_markup', 'foot_markup', 'methods_markup']
 
 # %% ../../nbs/show/page.ipynb #9190214f
 import base64
 import io
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from matplotlib import style
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 
+from ..base.records import Provenance, Run
 from ..base.text import plural
 from .citing import Methods
 from .markup import STYLE, template
@@ -209,9 +210,14 @@ _foot = template("""{% if methods %}<h2>Methods</h2>
 
 
 def foot_markup(of: Any, methods: Methods | None) -> Markup:
-    """The methods and settings of a tree or a study."""
-    method, source, run = of.scoring, of.provenance, of.run
+    method = of.scoring
     settings = {"method": method.name, "site": method.site, "read at": method.place, "k": method.k, "τ": method.tau}
+    return methods_markup(methods, settings, of.provenance, of.run)
+
+
+def methods_markup(methods: Methods | None, own: Mapping[str, object], source: Provenance, run: Run) -> Markup:
+    """The methods paragraph, and a table of a result's `own` settings, its model and its run."""
+    settings = dict(own)
     settings |= {name.replace("_", " "): value for name, value in vars(source).items() if name != "versions"}
     settings |= {"weights' fingerprint": settings.pop("weights"), "BOS token": settings.pop("bos token")}
     settings |= {"BOS first": run.prepend_bos, "chat template": run.chat, "layout": run.layout}

@@ -11,7 +11,7 @@ from itertools import accumulate
 
 from ..base.conversations import Prompt, contents
 from .fonts import drawable
-from .layout.paragraphs import Paragraph, Underline
+from .layout import Paragraph, Underline
 
 # %% ../../nbs/show/prompt.ipynb #c93e57bd
 def _kept(length: int, underlines: Sequence[Underline], most: int) -> set[int]:

@@ -7,6 +7,7 @@ __all__ = ['Result']
 
 # %% ../../nbs/show/result.ipynb #8e151de1
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -14,6 +15,7 @@ from matplotlib.figure import Figure
 
 from ..base.text import printable
 from .canvas import Target, picture_and_text
+from .columns import Column
 from .table import latex_table
 
 # %% ../../nbs/show/result.ipynb #e13fb1d9
@@ -28,6 +30,11 @@ class Result(ABC):
     @abstractmethod
     def notes(self) -> list[str]:
         """The model and settings, and how to read the numbers. They caption the figure and close the text."""
+
+    @property
+    def columns(self) -> Mapping[str, Column]:
+        """What each column of each of its tables means."""
+        return {}
 
     def table(self) -> pd.DataFrame:
         """The table that is shown to a reader: `to_frame()`, or a shorter or sorted form of it."""
