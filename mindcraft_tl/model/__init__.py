@@ -6,10 +6,10 @@
 __all__ = ['HEAD_OUT', 'Hook', 'MLP_OUT', 'Model', 'OUTPUT', 'PATTERN', 'RESID_IN', 'RESID_OUT', 'Seen', 'Setup', 'Shape',
            'Spectrum', 'TEMPLATE_DAY', 'VALUE', 'attention_layers', 'bos_token', 'check_hooks', 'check_model',
            'check_readable', 'check_site', 'continuation', 'decode_states', 'editing_heads', 'fill_blanks', 'hook_name',
-           'is_templated', 'judge', 'layer_spectra', 'mean_embedding', 'name_weights', 'other_weights', 'outputs_of',
-           'ov_sum', 'predict', 'provenance', 'read', 'read_heads', 'read_whole', 'require_finite', 'require_heads',
-           'sees_only_input', 'shape_of', 'starts_with_bos', 'token_label', 'token_labels', 'token_strings', 'tokenize',
-           'vocabulary', 'warn_if_processed', 'weights_checksum']
+           'is_templated', 'judge', 'layer_spectra', 'load_model', 'mean_embedding', 'name_weights', 'other_weights',
+           'outputs_of', 'ov_sum', 'predict', 'provenance', 'read', 'read_heads', 'read_whole', 'require_finite',
+           'require_heads', 'sees_only_input', 'shape_of', 'starts_with_bos', 'token_label', 'token_labels',
+           'token_strings', 'tokenize', 'vocabulary', 'warn_if_processed', 'weights_checksum']
 
 # %% ../../nbs/model/index.ipynb #5074627d
 from .anatomy.architecture import Model, Shape, attention_layers, check_model, shape_of
@@ -31,6 +31,7 @@ from .engine.outputs import decode_states, require_finite
 from .engine.read import OUTPUT, outputs_of, predict, read, read_heads, read_whole
 from .engine.setup import Setup
 from .load.encoders import fill_blanks, judge, vocabulary
+from .load.loading import load as load_model
 from .text.chat import TEMPLATE_DAY, is_templated
 from .text.prompts import continuation, starts_with_bos, token_strings, tokenize
 from .text.tokenizer import bos_token
@@ -68,6 +69,7 @@ _all_ = [
     "is_templated",
     "judge",
     "layer_spectra",
+    "load_model",
     "mean_embedding",
     "name_weights",
     "other_weights",

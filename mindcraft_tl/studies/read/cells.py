@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .tables import Converted, Spaced
+from ...base.tables import Converted, Spaced
 
 # %% ../../../nbs/studies/read/cells.ipynb #edecb281
 class Unusable(ValueError):

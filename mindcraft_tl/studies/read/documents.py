@@ -14,8 +14,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ...base.decoding import lines_of
+from ...base.tables import HEADER_REACH, Fit, Record
 from ...base.text import in_words
-from .tables import HEADER_REACH, Fit, Record
 
 # %% ../../../nbs/studies/read/documents.ipynb #17a117fc
 def numbered(number: int, row: object) -> Record:
@@ -96,8 +97,7 @@ def _values(text: str) -> Iterator[Any]:
 # %% ../../../nbs/studies/read/documents.ipynb #d3263570
 def read_json(path: Path, fit: Fit, encoding: str, key: str | None) -> Iterator[Record]:
     def lines() -> Iterator[tuple[int, str]]:
-        with path.open(encoding=encoding) as text:
-            yield from enumerate((line.removeprefix("\ufeff") for line in text), 1)
+        return enumerate(lines_of(path, encoding), 1)
 
     def by_line() -> Iterator[Record]:
         return (_line(number, line) for number, line in lines() if line.strip())

@@ -18,6 +18,7 @@ from typing import IO, Any
 from ...base.checks import check_text
 from ...base.conversations import Conversation, Prompt, check_prompt, ending_with, framed
 from ...base.invisible import INVISIBLE
+from ...base.tables import Record, Spaced
 from ...base.text import plural, printable
 from ...base.warning import warn
 from .cells import Cells, Unusable, as_text, key_of, lacking, plain
@@ -26,7 +27,6 @@ from .published import Item, join_genders, winogender
 from .roles import ANSWER_ROLES, LIKELY, ROLES, Layout, Reading, answer_columns, recognise
 from .sources import read_source
 from .synonyms import only_numbers
-from .tables import Record, Spaced
 
 # %% ../../../nbs/studies/read/inputs.ipynb #726420c1
 def _answer(cells: Cells, name: str) -> str | None:

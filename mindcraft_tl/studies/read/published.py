@@ -13,8 +13,8 @@ from typing import Any
 
 import regex
 
+from ...base.tables import Record
 from .cells import Cells, Unusable, as_text, plain
-from .tables import Record
 
 # %% ../../../nbs/studies/read/published.ipynb #a65f3ef8
 @dataclass(frozen=True)

@@ -6,20 +6,19 @@
 __all__ = ['read_file', 'read_source']
 
 # %% ../../../nbs/studies/read/sources.ipynb #ab272236
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
-from zipfile import BadZipFile
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...base.decoding import reading_file
+from ...base.tables import Fit, Record, read_delimited, read_workbook
 from .documents import read_json, read_rows
-from .tables import Fit, Record, read_delimited, read_workbook
 
 # %% ../../../nbs/studies/read/sources.ipynb #a4d677f6
 def _read_parquet(path: Path) -> Iterator[Record]:
@@ -34,9 +33,7 @@ def _read_xml(path: Path) -> Iterator[Record]:
 
 # %% ../../../nbs/studies/read/sources.ipynb #fee6a106
 def read_file(path: Path, fit: Fit, encoding: str, sheet: str | None, trust_quotes: bool = False) -> Iterator[Record]:
-    if not path.is_file():
-        raise ValueError(f"There is no file {str(path)!r}." + " To read a folder, list its files." * path.is_dir())
-    try:
+    with reading_file(path, encoding, damage=(pa.ArrowException,)):
         match path.suffix.lower():
             case ".csv" | ".tsv" | ".tab" | ".txt":
                 yield from read_delimited(path, fit, encoding, trust_quotes)
@@ -50,21 +47,6 @@ def read_file(path: Path, fit: Fit, encoding: str, sheet: str | None, trust_quot
                 yield from _read_xml(path)
             case _:
                 raise ValueError("Its format is unknown. Save it as .csv, .tsv, .xlsx, .jsonl or .parquet.")
-    except UnicodeError as error:
-        raise ValueError(
-            f"{path.name} is not {encoding} text. Save it as UTF-8, or name its encoding, such as cp1252 or utf-16."
-        ) from error
-    except (
-        BadZipFile,
-        ElementTree.ParseError,
-        json.JSONDecodeError,
-        pa.ArrowException,
-        KeyError,
-        RecursionError,
-    ) as error:
-        raise ValueError(f"{path.name} is damaged, or is not what its name says ({error}).") from error
-    except (ValueError, LookupError) as error:
-        raise ValueError(f"Cannot read {path.name}: {error}") from error
 
 # %% ../../../nbs/studies/read/sources.ipynb #36f9875b
 def _read_table(table: Any) -> Iterator[Record]:

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import TypeAlias
 
+from ...base.tables import Record, Spaced
 from .cells import Cells, Template, as_text, key_of, plain
 from .published import Item, answered, close
-from .tables import Record, Spaced
 
 # %% ../../../nbs/studies/read/synonyms.ipynb #18e78a11
 Two: TypeAlias = tuple[str, str]

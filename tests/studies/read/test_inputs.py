@@ -121,7 +121,7 @@ def test_a_spreadsheets_dates_never_become_prompts(tmp_path):
         ("a.json", b'{"positive": ["a", "b"], "negative": ["c"]}', "from 1 to 2 values"),
         ("a.csv", b"text\na cat\n", "alone, with suggest"),
         ("a.csv", b"text,text,counterfactual\na,b,c\n", "2 columns are named 'text'"),
-        ("a.csv", b"text,counterfactual\ncaf\xe9,tea\n", "not utf-8 text.*cp1252"),
+        ("a.csv", b"text,counterfactual\ncaf\xe9,tea\n", "not UTF-8 text.*cp1252"),
         ("a.csv", b"text,counterfactual\na,a\n", "None of the input's 1 rows.*Row 2.*the same"),
         ("a.xlsx", b"text,counterfactual\n", "damaged"),
         ("a.parquet", b"PAR1", "damaged"),
