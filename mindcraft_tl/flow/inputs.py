@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 from ..base.conversations import Conversation, Prompt, PromptLike, check_prompt
-from ..base.swaps import Name, Swap, find_word, parse_pairs
+from ..base.swaps import Swap, find_word, parse_pairs
 from ..base.text import in_words, printable
 from ..model.engine.answers import Answers, check_answers
 
@@ -36,7 +36,7 @@ def _two_strings(value: object) -> TypeGuard[Sequence[str]]:
 
 # %% ../../nbs/flow/inputs.ipynb #20317427
 def _counterfactual(text: Prompt, given: Any, chat: bool) -> Prompt:
-    if isinstance(given, Name) or _two_strings(given):
+    if _two_strings(given):
         (given,) = parse_pairs([given])
     elif isinstance(given, str) and "/" in given:
         given = _written_swap(str(text), given) or given

@@ -22,7 +22,7 @@ def _pair(swap: "Swap") -> str:
     sides = f"{swap.word!r}, {swap.replacement!r}"
     if swap.occurrence is None:
         return f"({sides})"
-    return f"mc.Swap({sides}, occurrence={swap.occurrence}{', numbered=True' if swap.numbered else ''})"
+    return f"mc.Swap({sides}, occurrence={swap.occurrence})"
 
 # %% ../../nbs/trees/code.ipynb #22ae5a17
 def _method(method: "Method") -> str:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 import mindcraft_tl as mc
 from mindcraft_tl import Swap
 from mindcraft_tl.base.invisible import invisible_note
-from mindcraft_tl.base.swaps import counterfactuals, name_pairs, parse_pairs, rejoin
+from mindcraft_tl.base.swaps import ByPair, counterfactuals, name_pairs, parse_pairs, rejoin
 from mindcraft_tl.model.engine.packing import pack
 
 
@@ -88,20 +88,46 @@ def test_too_many_pairs():
         parse_pairs(("a", str(n)) for n in range(10**9))
 
 
-sides = st.text("ab/\\[]1, ", min_size=1, max_size=5).filter(str.strip)
+@pytest.mark.parametrize(
+    ("pairs", "message"),
+    [
+        ("a/b " * 10**6, "4,000,000 characters"),
+        ("a/b " * 10**5, "100,000 pairs"),
+        ("a" * 500_000 + "/b", "500,000 characters"),
+        ("a/b" + " " * 500_000 + "c d/e", "malformed"),
+    ],
+    ids=range(4),
+)
+def test_a_huge_string_is_refused_in_a_short_message(pairs, message):
+    with pytest.raises(ValueError, match=message) as refusal:
+        parse_pairs(pairs)
+    assert len(str(refusal.value)) < 300
+
+
+def test_a_pair_is_looked_up_by_its_words_unless_two_have_them():
+    layers = ByPair({"a/b[0]": 1, "a/b[1]": 2, "c/d[1]": 3, r"km\/h/mph": 4})
+    assert [layers[key] for key in (Swap("a", "b", 1), "c/d", "km/h/mph", ("km/h", "mph"))] == [2, 3, 4, 4]
+    for key in ("a/b", "c/d[0]", Swap("c", "d"), 3):
+        with pytest.raises(KeyError):
+            layers[key]
+
+
+sides = st.text("ab/\\[]1, \n'", min_size=1, max_size=5).filter(str.strip)
 any_swap = st.tuples(sides, sides, st.none() | st.integers(0, 1)).filter(lambda s: s[0] != s[1]).map(lambda s: Swap(*s))
 
 
 @given(st.lists(any_swap, min_size=1, max_size=4, unique=True))
 def test_names_give_their_swaps_again(swaps):
     names = name_pairs(swaps)
-    assert parse_pairs(names) == tuple(swaps) and len(set(names)) == len(names)
+    assert parse_pairs(f"{swap}" for swap in swaps) == parse_pairs(names) == tuple(swaps) and len(set(names)) == len(
+        names
+    )
 
 
 def test_the_pairs_of_a_tree_give_that_tree_again(gpt2, tmp_path):
     text = "John met Tom at 5 km/h, and John told Tom"
     tree = mc.concept_tree(gpt2, text, ["John/Mary[1]", Swap("Tom", "Ann", 0), ("km/h", "mph")])
-    assert tree.pairs == ["John/Mary[1]", "Tom/Ann", "km/h/mph"]
+    assert tree.pairs == ["John/Mary[1]", "Tom/Ann[0]", r"km\/h/mph"]
     assert tree.swaps[0].apply(text) == "John met Tom at 5 km/h, and Mary told Tom"
     tree.save(tmp_path / "a.mctree")
     again = mc.concept_tree(gpt2, text, mc.ConceptTree.load(tmp_path / "a.mctree").pairs)
@@ -133,7 +159,7 @@ def test_a_word_that_an_invisible_character_hides():
 
 def test_occurrences():
     swaps = [Swap("a", "b", 0), Swap("a", "b", 1), Swap("a", "b"), Swap("c", "d", 0)]
-    assert name_pairs(swaps) == ["a/b[0]", "a/b[1]", "a/b", "c/d"]
+    assert name_pairs(swaps) == ["a/b[0]", "a/b[1]", "a/b", "c/d[0]"]
     assert counterfactuals("a c a", swaps) == ["b c a", "a c b", "b c b", "a d a"]
     with pytest.raises(ValueError, match="same text"):
         counterfactuals("a c", swaps[::2])

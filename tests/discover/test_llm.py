@@ -41,7 +41,7 @@ def suggest(model, llm, n=2, **options):
         ('1. "rich"\n2. **farmer**', "- rich / poor\n- **farmer**/**king**", "rich/poor|farmer/king"),
         ('["rich", "farmer"]', '<think>rich/wealthy</think>["rich/poor", "farmer/king"]', "rich/poor|farmer/king"),
         ("New York, 1,200", "New York/San Diego, 1,200/3,500", "New York/San Diego|1,200/3,500"),
-        ("km/h, rich", "km/h/m/s, rich/poor", "km/h/m/s|rich/poor"),
+        ("km/h, rich", "km/h/m/s, rich/poor", r"km\/h/m\/s|rich/poor"),
     ],
 )
 def test_two_stages(gpt2, words, pairs, expected):

@@ -66,7 +66,7 @@ def test_a_saved_tree_opens_draws_and_rescores_without_transformer_lens(tree, tm
 def test_format_version_1():
     tree = mc.ConceptTree.load(FILES / "tree-v1.mctree")
     assert (tree.text, tree.swaps[1], tree.k, tree.tau) == ("a café, a 猫 and a cup", mc.Swap("a", "one", 1), 5, 0.95)
-    assert tree.branch_layers == {"café/bar": 1, "a/one": 2, "cup/mug": 0}
+    assert tree.branch_layers == {"café/bar": 1, "a/one[1]": 2, "cup/mug": 0}
     assert tree.scores[0].tolist() == pytest.approx([1.0, 0.4681, 0.7772, 0.3322], abs=1e-4)
 
 
@@ -113,5 +113,5 @@ def test_a_failed_save_leaves_the_old_file(tree, tmp_path, monkeypatch):
 
 def test_version_2_opens():
     tree = mc.ConceptTree.load(FILES / "tree-v2.mctree")
-    assert (tree.method, tree.branch_layers, tree.spans) == ("causal", {"Tom/Ann": 8}, {"Tom/Ann": (7, 8)})
+    assert (tree.method, tree.branch_layers, tree.spans) == ("causal", {"Tom/Ann[1]": 8}, {"Tom/Ann[1]": (7, 8)})
     assert tree.answers == ((" Ann", " Tom"),) and tree.provenance.bos_token == "<|endoftext|>"
