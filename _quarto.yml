@@ -2,6 +2,7 @@
 project:
   type: website
   output-dir: _site
+  post-render: docs/site/finish.py
   render:
     - README.md
     - nbs/index.ipynb
@@ -14,7 +15,7 @@ execute:
 
 format:
   html:
-    theme: {light: cosmo, dark: darkly}
+    theme: {light: [cosmo, docs/site/fonts.scss], dark: [darkly, docs/site/fonts.scss]}
     toc: true
     code-overflow: wrap
     html-math-method: mathml

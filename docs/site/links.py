@@ -1,5 +1,9 @@
-"""Fails if a link or an image in the built site leads nowhere: python docs/site/links.py _site"""
+"""Fails if a link or an image in the built site leads nowhere, or a page loads from another host.
 
+python docs/site/links.py _site
+"""
+
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,5 +27,16 @@ def broken_links(site: Path) -> Iterator[str]:
                 yield f"{path.relative_to(site.resolve())}: {link.geturl()}"
 
 
+def outside_requests(site: Path) -> Iterator[str]:
+    loading = re.compile(
+        r"""(?:<(?:script|img|iframe|link)\b[^>]*\b(?:src|href)=|@import ?|url\()["']?(https?://[^"') ]+)"""
+    )
+    for path in (*site.rglob("*.html"), *site.rglob("*.css")):
+        yield from (f"{path.relative_to(site)}: {url}" for url in loading.findall(path.read_text(encoding="utf-8")))
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join(f"Broken link in {each}" for each in broken_links(Path(sys.argv[1]))) or None)
+    site = Path(sys.argv[1])
+    faults = [f"Broken link in {each}" for each in broken_links(site)]
+    faults += [f"Outside request in {each}" for each in outside_requests(site)]
+    sys.exit("\n".join(faults) or None)

@@ -13,13 +13,18 @@ from nbdev.showdoc import show_doc
 import mindcraft_tl as mc
 
 TOPICS = {
+    "hierarchy": "Hierarchies",
     "trees": "Trees",
     "flow": "Flows",
+    "circuits": "Circuits",
     "evidence": "Checks and experiments",
-    "heads": "Heads and lenses",
+    "heads": "Heads",
+    "lenses": "Lenses",
+    "steering": "Steering",
     "studies": "Studies",
+    "series": "Checkpoints",
     "model": "Models",
-    "base": "Swaps",
+    "base": "Swaps and answers",
     "discover": "Suggested pairs",
     "explorer": "The explorer",
 }
