@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from .hierarchy.hierarchy import concept_hierarchy
     from .trees.methods import Method
     from .trees.paths import concept_paths
+    from .base.answers import Foil
     from .base.swaps import Swap
     from .trees.tree import ConceptTree
 
@@ -49,6 +50,7 @@ __all__ = [
     "AnalogyScores",
     "ConceptFlow",
     "ConceptTree",
+    "Foil",
     "HeadScores",
     "Lens",
     "LensTable",
@@ -95,6 +97,7 @@ _HOMES = {
     "AnalogyScores": "lenses.accuracy",
     "ConceptFlow": "flow.flow",
     "ConceptTree": "trees.tree",
+    "Foil": "base.answers",
     "HeadScores": "heads.scores",
     "Lens": "lenses.lens",
     "LensTable": "lenses.table",

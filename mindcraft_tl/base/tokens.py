@@ -14,12 +14,12 @@ from typing import TypeAlias
 Tokens: TypeAlias = tuple[int, ...]
 
 
-def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     """The number of leading tokens that `a` and `b` have in common."""
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 # %% ../../nbs/base/tokens.ipynb #dce2f10b
-def shared_suffix(a: Sequence[int], b: Sequence[int]) -> int:
+def shared_suffix(a: Sequence[object], b: Sequence[object]) -> int:
     """The number of closing tokens that `a` and `b` have in common."""
     return shared_prefix(a[::-1], b[::-1])
 

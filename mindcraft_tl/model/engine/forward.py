@@ -21,6 +21,7 @@ from ..anatomy.hooks import must_fire, sketch_change
 from ..anatomy.sites import PATTERN, by_token, hook_name, sees_only_input
 from .layouts import position_tables
 from .lock import Visit
+from .masks import hidden_keys, mask_block, mask_scores
 from .packing import Trie
 from .passes import Pass
 from .setup import Setup
@@ -131,6 +132,19 @@ def _marking(setup: Setup, visit: Visit, marks: dict[str, HookMark]) -> list[tup
         setup.points[name].register_forward_pre_hook(visit.guarded(partial(before, name)))
     return [(name, partial(after, name)) for name in names]
 
+# %% ../../../nbs/model/engine/forward.ipynb #c6b9b254
+def _cutting(setup: Setup, visit: Visit, one: Pass) -> list[tuple[str, Tap]]:
+    model, taps = setup.model, list[tuple[str, Tap]]()
+    for layer, block in enumerate(model.blocks if any(one.cuts) else ()):
+        if (hidden := hidden_keys(one.cuts, layer, setup.shape.n_heads, len(one.tokens[0]))) is None:
+            continue
+        if is_bridge(model):
+            masking = visit.guarded(partial(mask_block, model.cfg.model_name, hidden))
+            block.register_forward_pre_hook(masking, with_kwargs=True)
+        else:
+            taps.append((hook_name(layer, "attn.hook_attn_scores"), partial(mask_scores, hidden)))
+    return taps
+
 # %% ../../../nbs/model/engine/forward.ipynb #aa7a0e0c
 def _run_model(setup: Setup, visit: Visit, one: Pass, tokens: Tensor, readers: Mapping[str, Tap]) -> Any:
     def as_hook(tap: Tap) -> Callable[..., Any]:
@@ -138,6 +152,7 @@ def _run_model(setup: Setup, visit: Visit, one: Pass, tokens: Tensor, readers: M
 
     model, marks = setup.model, dict[str, HookMark]()
     taps = [*([] if setup.marks else _marking(setup, visit, marks)), *one.edits, *readers.items()]
+    taps = [*_cutting(setup, visit, one), *taps]
     if one.gate is not None:
         _install_gate(model.blocks, one.gate, visit.guarded)
     # Without a mask, a HookedTransformer that pads on the left would guess the padding from the tokens.
@@ -161,7 +176,7 @@ def run_pass(setup: Setup, one: Pass, names: Sequence[str]) -> dict[str, Float[T
             raise _AllRead
 
     readers: dict[str, Tap] = {name: partial(keep, name) for name in names if name != LOGITS}
-    twin = Twin(setup.model) if setup.twinned else None
+    twin = Twin(setup.model) if setup.twinned and not any(one.cuts) else None
     rounding = (
         torch.autocast(tokens.device.type, torch.bfloat16, cache_enabled=False) if setup.rounded else nullcontext()
     )

@@ -26,11 +26,13 @@ class Trie:
 
     def add(self, index: int, prompt: Tokens, ancestors: Sequence[int] = ()) -> None:
         """Add a prompt whose first tokens, though not all of them, are the nodes `ancestors`."""
-        shared = len(ancestors)
-        self.paths.append([*ancestors, *range(len(self.tokens), len(self.tokens) + len(prompt) - shared)])
+        self.branch(index, ancestors, prompt[len(ancestors) :], range(len(ancestors), len(prompt)))
+
+    def branch(self, index: int, ancestors: Sequence[int], tokens: Sequence[int], positions: Sequence[int]) -> None:
+        self.paths.append([*ancestors, *range(len(self.tokens), len(self.tokens) + len(tokens))])
         self.prompts.append(index)
-        self.tokens.extend(prompt[shared:])
-        self.positions.extend(range(shared, len(prompt)))
+        self.tokens.extend(tokens)
+        self.positions.extend(positions)
 
     def visible(self) -> Bool[Tensor, "query key"]:
         """Each node sees itself and its ancestors."""

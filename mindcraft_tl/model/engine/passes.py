@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...base.tokens import Tokens
 from .packing import Trie, pack
+from .trial import Cut
 from .twins import Tap
 
 # %% ../../../nbs/model/engine/passes.ipynb #dbd44343
@@ -28,6 +29,7 @@ class Pass:
     trie: Trie | None = None  # with one, the only row is the last of its nodes
     past: Any = None  # the keys and values of its other nodes, and room for the rest
     edits: Sequence[tuple[str, Tap]] = ()
+    cuts: Sequence[Cut | None] = ()  # for each row
     gate: Callable[[int, Tensor], Tensor] | None = None  # gives the stream that enters a block, or leaves the last
     skip: int = 0  # blocks whose output the gate ignores
     needed: Sequence[tuple[int, int]] = ()  # with a gate, the (first block, node) of each final state that is used
