@@ -7,7 +7,7 @@ __all__ = ['Setup']
 
 # %% ../../../nbs/model/engine/setup.ipynb #157477c2
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from difflib import get_close_matches
 from functools import cached_property
@@ -15,51 +15,60 @@ from typing import Any
 
 from torch.nn import Module
 
-from ...base.conversations import Conversation, Prompt
-from ...base.records import HookMark, Layout, Run
+from ...base.conversations import Prompt
+from ...base.records import Batching, Bos, Chat, HookMark, Provenance, Run
 from ...base.tokens import Tokens
 from ..anatomy.architecture import Model, check_model, is_bridge, shape_of
-from ..anatomy.hooks import Hook, check_hooks, has_global_hooks, hooked_modules, modules_of
+from ..anatomy.hooks import Hooks, check_hooks, has_global_hooks, hooked_modules, modules_of
 from ..anatomy.locks import lock_of
 from ..anatomy.sites import hook_name
+from ..anatomy.wrappers import wrappers_among
 from .layouts import packing_limit
 from .twins import can_be_twinned
-from ..text.chat import TEMPLATE_DAY, possible_days
-from ..text.prompts import starts_with_bos, token_spans, tokenize
+from ..text.prompts import Prompter
+from ..text.replaying import day_of, options_of
+from ..weights.provenance import provenance
 
 # %% ../../../nbs/model/engine/setup.ipynb #58f67137
-class Setup:
-    def __init__(
-        self, model: Model, prepend_bos: bool | None = None, chat: bool = False, fwd_hooks: Iterable[Hook] = ()
-    ) -> None:
+class Setup(Prompter):
+    def __init__(self, model: Model, prepend_bos: Bos = None, chat: Chat = False, fwd_hooks: Hooks = ()) -> None:
         check_model(model)
-        self.model, self.prepend_bos, self.chat = model, prepend_bos, chat
-        self.shape, self.rounded, self.day = shape_of(model), False, TEMPLATE_DAY
-        self._conversed = False
+        super().__init__(model, prepend_bos, chat)
+        self.shape = shape_of(model)
+        self.rounded = False
         with lock_of(model):  # or another call's hooks would pass for the user's
             self.points: Mapping[str, Any] = model.hook_dict
-            self.hooks, modules = check_hooks(model, fwd_hooks), modules_of(model)
-            self.watched = self._watched(hooked_modules(modules))
+            self.hooks = check_hooks(model, fwd_hooks)
+            modules = modules_of(model)
+            self.watched = self._watched([*hooked_modules(modules), *wrappers_among(modules)])
             self.hooked = bool(self.watched) or has_global_hooks()
             self.twinned = not self.hooked and can_be_twinned(model, modules)
         self.marks: list[HookMark] = []  # filled by the first pass
 
     @classmethod
-    def like(cls, model: Model, run: Run, fwd_hooks: Iterable[Hook] = ()) -> "Setup":
-        """With the BOS and chat settings of an earlier result."""
-        return cls(model, None if run.chat else run.prepend_bos, run.chat, fwd_hooks)
+    def like(
+        cls, model: Model, run: Run, fwd_hooks: Hooks = (), example: tuple[Prompt, Tokens] | None = None
+    ) -> "Setup":
+        """With the settings of an earlier result. One of its prompts, with its tokens, dates an older file."""
+        check_model(model)
+        setup = cls(model, **options_of(model, run), fwd_hooks=fwd_hooks)
+        setup.day = day_of(model, run, example)
+        return setup
 
-    def but(self, **changes: bool | date) -> "Setup":
-        """With another `prepend_bos` or `day`, or with `rounded=True` for products in bfloat16."""
+    def but(self, **changes: Bos | date) -> "Setup":
+        """With another `prepend_bos`, or with `rounded=True` for products in bfloat16."""
         other = copy.copy(self)
         vars(other).update(changes, marks=[])
+        for derived in ("leading", "template"):
+            vars(other).pop(derived, None)
         return other
 
     def dated(self, text: Prompt, tokens: Tokens) -> "Setup":
-        """With the day on which the chat template turned `text` into `tokens`, if there is one."""
-        days = possible_days(self.model)
-        made = (day for day in days if tokenize(self.model, [text], None, True, day) == [tokens])
-        return self.but(day=next(made, self.day)) if self.chat and len(days) > 1 else self
+        return self.but(day=day_of(self.model, Run(True, self.chat, "single"), (text, tokens)))
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return provenance(self.model)
 
     def _watched(self, attached: list[Module]) -> dict[Module, str]:
         """Each module that the user's hooks are on, with its name."""
@@ -72,23 +81,6 @@ class Setup:
             for name in ([wanted] if isinstance(wanted, str) else filter(wanted, self.points))
         }
         return {module: names.get(module, type(module).__name__) for module in attached} | given
-
-    def tokens(self, texts: Sequence[Prompt]) -> list[Tokens]:
-        self._conversed |= any(isinstance(text, Conversation) for text in texts)
-        return tokenize(self.model, texts, self.prepend_bos, self.chat, self.day)
-
-    def spans(self, text: Prompt) -> list[tuple[int, int] | None]:
-        """What each token of the prompt holds of `str(text)`; `None` for BOS and the template's."""
-        spans = token_spans(self.model, text, self.chat, self.day)
-        return [None] * (len(self.tokens([text])[0]) - len(spans)) + spans
-
-    def token_before(self, text: Prompt, end: int) -> int:
-        """The last token that holds some of `str(text)[:end]`, counted from the prompt's end, where -1 is its last."""
-        spans = token_spans(self.model, text, self.chat, self.day)
-        held = [index for index, span in enumerate(spans) if span and span[0] < end]
-        if not held:
-            raise ValueError(f"The chat template leaves out {str(text)[:end][-30:]!r}, so no token holds that word.")
-        return held[-1] - len(spans)
 
     def layers(self, site: str) -> list[int]:
         """The layers that have `site`. In a hybrid model only some have attention."""
@@ -110,7 +102,7 @@ class Setup:
         """A `HookedTransformer` is packed by changing its position tables, which only a twin may have done to it."""
         return packing_limit(self.model) if self.twinned or is_bridge(self.model) else 0
 
-    def layout(self, length: int) -> Layout:
+    def layout(self, length: int) -> Batching:
         """For passes that must hold `length` tokens."""
         if self.hooked:
             return "single"
@@ -119,6 +111,10 @@ class Setup:
     def run(self, prompts: Sequence[Tokens]) -> Run:
         """The record of how `prompts` were run. Take it after they have been."""
         layout = self.layout(max(map(len, prompts)))
-        return Run(
-            starts_with_bos(self.model, prompts[0]), bool(self.chat) or self._conversed, layout, tuple(self.marks)
-        )
+        bos, marks = self.starts_with_bos(prompts[0]), tuple(self.marks)
+        if self.chat or self.conversed:
+            day = self.day.isoformat() if "strftime_now" in self.template.source else None
+            return Run(bos, True, layout, marks, None, self.template.arguments, day)
+        own = not bos or self.leading in ((), (self.tokenizer.bos_token_id,))
+        named = not own or (isinstance(self.prepend_bos, str) and self.bos_token is None)
+        return Run(bos, False, layout, marks, self.tokenizer.decode(self.leading) if named else None)

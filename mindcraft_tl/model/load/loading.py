@@ -28,8 +28,9 @@ from mindcraft_tl.model.load.checkpoints import (
     read_tokenizer,
 )
 from .in_memory import network_of, twin_of
+from ..text.bos import added_in_front
 from ..text.tokenizer import bos_token, own_tokenizer
-from ..weights.matrices import public_name
+from ..weights.provenance import public_name
 
 # %% ../../../nbs/model/load/loading.ipynb #f02e4ba9
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
@@ -98,8 +99,9 @@ def _bridge(network: Any, tokenizer: Any, name: str) -> Model:
         model = build_bridge_from_module(network, architecture, tokenizer=own_tokenizer(tokenizer), **options)
     if (first := find_embedding_device(network)) is not None:
         model.cfg.device, model.cfg.n_devices = str(first), count_unique_devices(network)
-    if bos_token(model.tokenizer) is None:
-        model.cfg.default_prepend_bos = False
+    model.cfg.first_tokens = added_in_front(tokenizer)
+    usual = model.cfg.default_prepend_bos and bos_token(model.tokenizer) is not None
+    model.cfg.default_prepend_bos = bool(model.cfg.first_tokens) or usual
     check_model(model)
     return model.eval()
 

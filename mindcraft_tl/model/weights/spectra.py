@@ -24,7 +24,8 @@ from xxhash import xxh3_128
 from ...base.checks import whole_number
 from ...base.storage import read_result, write_result
 from ..anatomy.architecture import Model, check_model, shape_of
-from .matrices import value_weights, warn_if_processed
+from .matrices import value_weights
+from .provenance import warn_if_processed
 
 # %% ../../../nbs/model/weights/spectra.ipynb #30e27f40
 @dataclass(frozen=True, eq=False)

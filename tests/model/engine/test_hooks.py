@@ -108,7 +108,7 @@ def test_ablated_values_do_not_count_as_separated(model):
     [
         ([("blocks.9.attn.hook_z", in_place)], ValueError, "no hook named"),
         ([(lambda name: False, in_place)], ValueError, "matches no hook"),
-        (("blocks.0.attn.hook_z", in_place), TypeError, "list of"),
+        (("blocks.0.attn.hook_z", 3), TypeError, "list of"),
         ([("blocks.0.hook_resid_post", lambda x, hook: x * torch.nan)], ValueError, "NaN"),
         ([("blocks.0.attn.hook_result", in_place)], ValueError, "use_attn_result"),
     ],

@@ -16,7 +16,7 @@ import transformers
 import mindcraft_tl as mc
 from mindcraft_tl.cli.main import main
 from mindcraft_tl.model.engine import layouts
-from mindcraft_tl.model.weights.identity import weights_checksum
+from mindcraft_tl.model.weights.fingerprints import weights_checksum
 
 pytestmark = pytest.mark.model
 needs_offloading = pytest.mark.skipif(tiny.HAS_HOOKED, reason="offloading needs TransformerLens 4")

@@ -10,9 +10,9 @@ import transformers
 from transformer_lens.model_bridge import TransformerBridge
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.text.tokenizer import leading_tokens
-from mindcraft_tl.model.weights.identity import weights_checksum, weights_fingerprint
-from mindcraft_tl.model.weights.matrices import provenance
+from mindcraft_tl.model.text.bos import leading_tokens
+from mindcraft_tl.model.weights.fingerprints import weights_checksum
+from mindcraft_tl.model.weights.provenance import provenance
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north at six.", "old/shy pilot/goose north/south"
@@ -20,6 +20,10 @@ TEXT, PAIRS = "The old pilot flew north at six.", "old/shy pilot/goose north/sou
 
 def scores(model):
     return mc.concept_tree(model, TEXT, PAIRS, "stable").scores
+
+
+def weights_fingerprint(model):
+    return provenance(model).weights
 
 
 def copy_of(folder, to, *without):

@@ -3,6 +3,7 @@
 import datetime
 import json
 import warnings
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -110,8 +111,10 @@ def test_a_template_is_told_one_date_and_an_older_tree_is_checked_on_its_own(cha
     tree = mc.concept_tree(chat, "Is it cold?", "cold/warm", chat=True)
     assert chat.tokenizer.decode(tree.tokens[0]).startswith("<s>26 Jul 2024")
     with monkeypatch.context() as patch:
-        patch.setattr("mindcraft_tl.model.engine.setup.TEMPLATE_DAY", then)
+        patch.setattr("mindcraft_tl.model.text.prompts.TEMPLATE_DAY", then)
         older = mc.concept_tree(chat, "Is it cold?", "cold/warm", chat=True)
+    assert Setup.like(chat, older.run).day == then
+    older = replace(older, run=replace(older.run, template_day=None))
     assert chat.tokenizer.decode(older.tokens[0]).startswith(f"<s>{then:%d %b %Y}")
     assert mc.stability(chat, older, prefixes=[""]).variants.layers["prefix “”"] == [*older.branch_layers.values()]
 
