@@ -27,12 +27,11 @@ if TYPE_CHECKING:
     from .lenses.accuracy import AnalogyScores
     from .lenses.analogies import analogies, analogy
     from .heads.attention import head_attention
-    from .heads.find import find_heads
+    from .lenses.scores import HeadScores, find_heads
     from .heads.interventions import ablate_heads, patch_heads
     from .lenses.lens import Lens, lens
     from .lenses.table import LensTable
     from .heads.scan import scan_heads
-    from .heads.scores import HeadScores
     from .lenses.tree import LensTree, lens_tree
     from .model.load.loading import load
     from .model.weights.spectra import Spectrum, value_spectrum
@@ -98,7 +97,7 @@ _HOMES = {
     "ConceptFlow": "flow.flow",
     "ConceptTree": "trees.tree",
     "Foil": "base.answers",
-    "HeadScores": "heads.scores",
+    "HeadScores": "lenses.scores",
     "Lens": "lenses.lens",
     "LensTable": "lenses.table",
     "LensTree": "lenses.tree",
@@ -120,7 +119,7 @@ _HOMES = {
     "controls": "evidence.controls",
     "embedding_distance": "evidence.relations",
     "explore": "explorer.explore",
-    "find_heads": "heads.find",
+    "find_heads": "lenses.scores",
     "head_attention": "heads.attention",
     "highlight": "evidence.highlight",
     "lens": "lenses.lens",

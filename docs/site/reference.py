@@ -11,6 +11,7 @@ from typing import Any
 from nbdev.showdoc import show_doc
 
 import mindcraft_tl as mc
+from mindcraft_tl.show.result import Result
 
 TOPICS = {
     "hierarchy": "Hierarchies",
@@ -42,9 +43,10 @@ def entry(thing: Any, title: str, level: int) -> str:
 
 
 def members(cls: type) -> Iterator[str]:
-    """Its own members that the overview lists, which makes them public."""
+    """The members that the overview lists, which makes them public, less those that all results share."""
+    own = {name for base in cls.__mro__ if base is not Result for name in vars(base)}
     for name, member in inspect.getmembers(cls):
-        if name not in LISTED or name.startswith("_") or name not in vars(cls):
+        if name not in LISTED or name.startswith("_") or name not in own:
             continue
         if isinstance(member, property | cached_property):
             getter = member.fget if isinstance(member, property) else member.func

@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING
 from matplotlib.figure import Figure
 
 from ..base.text import plural
-from ..show.canvas import Sheet, drawing, layer_axis
+from ..show.canvas import Sheet, drawing
 from ..show.captions import run_caption
-from ..show.curves import head_axis
-from ..show.palette import INK
+from ..show.heat_map import centred, head_map
 
 if TYPE_CHECKING:
-    from mindcraft_tl.heads.scores import HeadScores
+    from mindcraft_tl.heads.scores import CopyingScores
 
 # %% ../../nbs/heads/figure.ipynb #db381f3f
-def heads_caption(scores: "HeadScores") -> str:
+def heads_caption(scores: "CopyingScores") -> str:
     if not (search := scores.search):
         return "published scores"
     counts = " and ".join(f"{row.examples} {row.kind}" for row in scores.agreement().itertuples())
@@ -29,7 +28,7 @@ def heads_caption(scores: "HeadScores") -> str:
     )
 
 # %% ../../nbs/heads/figure.ipynb #6512c86a
-def heads_text(scores: "HeadScores", k: int) -> str:
+def heads_text(scores: "CopyingScores", k: int) -> str:
     lines = []
     for kind in scores.kinds:
         means, errors = getattr(scores, kind), scores.standard_error(kind) if scores.search else None
@@ -44,19 +43,13 @@ def heads_text(scores: "HeadScores", k: int) -> str:
 
 # %% ../../nbs/heads/figure.ipynb #958488b3
 @drawing
-def draw_head_scores(sheet: Sheet, scores: "HeadScores", k: int) -> Figure:
-    n_layers, n_heads = scores._grid
+def draw_head_scores(sheet: Sheet, scores: "CopyingScores", k: int) -> Figure:
+    _, n_heads = scores.grid
     note = f"{heads_caption(scores)}\nDots mark the top {plural(k, 'head')} of each kind."
     rows, columns = sheet.grid(len(scores.kinds), 2, each=2.4)
     page = sheet.page(max(4.2 * columns, 5), rows * min(1.6 + 0.12 * n_heads, 5), note)
     for axes, kind in zip(page.panels(rows, columns, len(scores.kinds)), scores.kinds, strict=True):
-        means = getattr(scores, kind).T.numpy()
-        reach = abs(means).max() or 1
-        image = axes.imshow(means, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto", origin="lower")
-        layers, heads = zip(*scores.top(kind, k), strict=True)
-        axes.scatter(layers, heads, s=9, color="white", edgecolors=INK, linewidths=0.5)
-        layer_axis(axes, n_layers)
-        head_axis(axes, "head")
+        means = getattr(scores, kind)
+        head_map(page, axes, means, centred(means), dots=scores.top(kind, k), bar=scores._quantity)
         axes.set_title(f"{kind} copying")
-        page.colorbar(image, scores._quantity)
     return page.figure

@@ -14,7 +14,7 @@ from .copying import check_entities, copying_trials, usable_entities
 from .head_patching import patch_each_head
 from .samples import ENTITIES, PROSE
 from .scan import Scan, check_metric
-from .scores import HeadScores, Search
+from .scores import CopyingScores, Search
 from ..model import Hook, Model, Setup, provenance, starts_with_bos
 
 # %% ../../nbs/heads/find.ipynb #aaef147c
@@ -41,7 +41,7 @@ def find_heads(
     filler: str | None = None,
     prepend_bos: bool | None = None,
     fwd_hooks: Iterable[Hook] = (),
-) -> HeadScores:
+) -> CopyingScores:
     """How much each head copies tokens, and how much whole words.
 
     There are `n_token` token examples, and a concept example for each of up to `n_concept` of the `entities` that have
@@ -58,4 +58,4 @@ def find_heads(
     trials = copying_trials(model, [usable[entity] for entity in chosen], n_token, filler, seed, prepend_bos)
     search = Search(seed, chosen, bos, setup.hooked, provenance(model))
     scans = {kind: Scan(*patch_each_head(setup, each, f"Scoring {kind} heads")) for kind, each in trials.items()}
-    return HeadScores(metric, search, dict(scans))
+    return CopyingScores(metric, search, dict(scans))

@@ -14,10 +14,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..base.progress import progress_bar
-from .inputs import Prompts, TextOrTokens, as_prompts
+from .inputs import Prompts, TextOrTokens, as_prompts, check_indices
 from .samples import PROSE
 from .sets import by_layer, check_heads
-from ..lenses.table import check_indices
 from ..model import HEAD_OUT, Hook, Model, Seen, Setup, editing_heads, read_whole
 
 # %% ../../nbs/heads/interventions.ipynb #19737d04

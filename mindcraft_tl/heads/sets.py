@@ -16,7 +16,6 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.records import Provenance
-from ..base.warning import warn
 from ..model import Model, name_weights, other_weights, provenance, require_heads, shape_of
 
 # %% ../../nbs/heads/sets.ipynb #e15acb91
@@ -36,7 +35,10 @@ class ScoredHeads(list[Head]):
         return ScoredHeads(found, self.grid, self.source) if isinstance(index, slice) else found
 
     def __add__(self, other: Any) -> Any:
-        return ScoredHeads([*self, *other], self.grid, self.source)
+        return ScoredHeads([*self, *other], self.grid, self.source or getattr(other, "source", None))
+
+    def __radd__(self, other: Any) -> Any:
+        return ScoredHeads([*other, *self], self.grid, self.source)
 
     def copy(self) -> "ScoredHeads":
         return ScoredHeads(self, self.grid, self.source)
@@ -55,7 +57,7 @@ def _check_source(model: Model, heads: ScoredHeads) -> None:
             f"{model.cfg.model_name} has {own[0]} layers of {own[1]} heads. Run find_heads on this model."
         )
     if heads.source and other_weights(heads.source, given := provenance(model)):
-        warn(
+        raise ValueError(
             f"These heads were scored on {name_weights(heads.source)}, and this is {name_weights(given)}, where they "
             "may do something else. Run find_heads on this model, or pass list(heads) to use them all the same."
         )

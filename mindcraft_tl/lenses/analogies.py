@@ -19,10 +19,11 @@ from ..base.progress import progress_bar
 from ..base.tokens import Tokens
 from ..heads.sets import Head, all_heads, grid_of, random_heads
 from .accuracy import AnalogyScores, Outcome
-from .arithmetic import answered, sum_cosines
+from .arithmetic import answered, inner_products, sum_cosines
 from .lens import Lens, Lenses, check_lenses, lens
-from .questions import Questions, check_word, load_questions, parse_sum
-from ..model import RESID_OUT, Hook, Model, Setup, provenance, read, starts_with_bos
+from .pairs import Task
+from .questions import Questions, check_word, load_tasks, parse_sum
+from ..model import RESID_OUT, Hook, Model, Setup, provenance, read
 
 # %% ../../nbs/lenses/analogies.ipynb #43358e19
 PREFIX = "The next word is "
@@ -43,7 +44,7 @@ def word_prompts(setup: Setup, prefix: str, words: Sequence[str]) -> list[Tokens
 # %% ../../nbs/lenses/analogies.ipynb #2b5a18c8
 def check_word_count(count: int) -> None:
     if count > MAX_WORDS:
-        raise ValueError(f"There are {count:,} words; the limit is {MAX_WORDS:,}. Run them in parts.")
+        raise ValueError(f"There are {count:,} words; the limit is {MAX_WORDS:,}. Run them in parts, as with tasks=.")
 
 # %% ../../nbs/lenses/analogies.ipynb #bf8a7f1d
 def controls_for(
@@ -70,12 +71,39 @@ def _prefixes(prefix: str | Mapping[str, str], tasks: Iterable[str]) -> dict[str
     return {task: prefix[task] for task in tasks}
 
 # %% ../../nbs/lenses/analogies.ipynb #1434d60c
-def _number(questions: Sequence[Sequence[str]], words: Sequence[str], seed: int) -> tuple[Tensor, Tensor]:
-    """The questions as indices into `words`, and the cluster of each."""
-    index, answers = {word: row for row, word in enumerate(words)}, sorted({question[2] for question in questions})
+def _number(task: Task, seed: int) -> tuple[Tensor, Tensor]:
+    """The questions as indices into the task's words, and the cluster of each."""
+    index = {word: row for row, word in enumerate(task.words)}
+    answers = sorted({question[2] for question in task.questions})
     cluster = {word: row for row, word in enumerate(random.Random(seed).sample(answers, len(answers)))}
-    numbered = torch.tensor([[index[word] for word in question] for question in questions], device="cpu")
-    return numbered, torch.tensor([cluster[question[2]] for question in questions], device="cpu")
+    rows = [(a, b, c, d, *task.answers.get(d, ())[1:]) for a, b, c, d in task.questions]
+    width = max(map(len, rows))
+    numbered = [[index[word] for word in row + row[2:3] * (width - len(row))] for row in rows]
+    return torch.tensor(numbered, device="cpu"), torch.tensor([cluster[row[2]] for row in rows], device="cpu")
+
+# %% ../../nbs/lenses/analogies.ipynb #3b358c14
+def _outcomes(
+    model: Model,
+    lenses: Mapping[str, Lens | None],
+    tasks: Mapping[str, Task],
+    states: Sequence[Float[Tensor, "word layer d_model"]],
+    controls: int,
+    seed: int,
+) -> tuple[Outcome, ...]:
+    numbered = {name: _number(task, seed) for name, task in tasks.items()}
+    outcomes: dict[str, list[Outcome]] = {task: [] for task in tasks}
+    made: dict[tuple[Head, ...], list[Lens]] = {}
+    with progress_bar("Scoring analogies", len(lenses) * len(tasks), "task") as bar:
+        for name, chosen in lenses.items():
+            draws = [chosen, *controls_for(model, chosen, seed, controls, made)]
+            about = (chosen.name, len(chosen.heads), chosen.rank) if chosen else (None, None, None)
+            for (task, (indices, clusters)), layers in zip(numbered.items(), states, strict=True):
+                correct = [
+                    torch.stack([answered(through(x, each), indices) for x in layers.unbind(1)], 1) for each in draws
+                ]
+                outcomes[task].append(Outcome(task, name, *about, len(layers), clusters, torch.stack(correct)))
+                bar.update()
+    return tuple(each for task in tasks for each in outcomes[task])
 
 # %% ../../nbs/lenses/analogies.ipynb #1689459f
 def analogies(
@@ -87,44 +115,30 @@ def analogies(
     *,
     controls: int = 3,
     seed: int = 0,
+    max_pairs: int = 500,
     prepend_bos: bool | None = None,
     fwd_hooks: Iterable[Hook] = (),
 ) -> AnalogyScores:
     """How often the nearest of a task's words to a - b + d is c, for questions `a b c d`, at each layer and lens.
 
-    `path` is a file in the word2vec format, a list of questions, or a dictionary of such lists by task. `prefix` is one
-    text, or one for each task. Each lens is set against `controls` lenses of random heads; `seed` draws those, and
-    splits the questions for `best`.
+    `path` is a file or a folder, a list of questions or of pairs `(word, answer)`, or a dictionary of such lists by
+    task. `prefix` is one text, or one for each task. Each lens is set against `controls` lenses of random heads. `seed`
+    draws those, draws `max_pairs` of a longer list, and splits the questions for `best`.
     """
     named = check_lenses(model, {"raw": None} if lenses is None else lenses)
     setup = Setup(model, prepend_bos, fwd_hooks=fwd_hooks)
     controls, seed = whole_number("controls", controls, 0, 100), whole_number("seed", seed, 0)
-    questions, source = load_questions(path, tasks), provenance(model)
-    prefixes = _prefixes(prefix, questions)
-    words = {task: sorted({word for question in listed for word in question}) for task, listed in questions.items()}
+    asked = load_tasks(path, tasks, whole_number("max_pairs", max_pairs, 2, MAX_WORDS), seed)
+    prefixes = _prefixes(prefix, asked)
+    words = {name: task.words for name, task in asked.items()}
     check_word_count(sum(map(len, words.values())))
     prompts = [prompt for task in words for prompt in word_prompts(setup, prefixes[task], words[task])]
     rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}  # tasks can share words
     (found,) = read(setup, list(rows), [RESID_OUT])
     states = found[[rows[prompt] for prompt in prompts]].split([len(listed) for listed in words.values()])
-    numbered = {task: _number(questions[task], words[task], seed) for task in words}
-
-    outcomes: dict[str, list[Outcome]] = {task: [] for task in words}
-    made: dict[tuple[Head, ...], list[Lens]] = {}
-    with progress_bar("Scoring analogies", len(named) * len(words), "task") as bar:
-        for name, chosen in named.items():
-            draws = [chosen, *controls_for(model, chosen, seed, controls, made)]
-            family, n_heads, rank = (chosen.name, len(chosen.heads), chosen.rank) if chosen else (None, None, None)
-            for (task, (indices, clusters)), layers in zip(numbered.items(), states, strict=True):
-                correct = [
-                    torch.stack([answered(through(x, each), indices) for x in layers.unbind(1)], 1) for each in draws
-                ]
-                outcomes[task].append(
-                    Outcome(task, name, family, n_heads, rank, len(layers), clusters, torch.stack(correct))
-                )
-                bar.update()
-    bos, hooked = starts_with_bos(model, prompts[0]), setup.hooked
-    return AnalogyScores(prefixes, seed, bos, hooked, source, tuple(each for task in words for each in outcomes[task]))
+    outcomes = _outcomes(model, named, asked, states, controls, seed)
+    sources = {name: task.note for name, task in asked.items() if task.note}
+    return AnalogyScores(prefixes, sources, seed, setup.run(prompts), provenance(model), outcomes)
 
 # %% ../../nbs/lenses/analogies.ipynb #fc48d161
 def analogy(
@@ -149,7 +163,9 @@ def analogy(
     states = through(read(setup, word_prompts(setup, prefix, words), [RESID_OUT])[0], lens)
     rows = []
     for layer, vectors in enumerate(states.unbind(1)):
-        cosines = sum_cosines(vectors, torch.tensor([[words.index(word) for word in query]], device="cpu"))[0]
+        cosines = sum_cosines(
+            inner_products(vectors), torch.tensor([[words.index(word) for word in query]], device="cpu")
+        )[0]
         best, other = int(cosines.argmax()), first + int(cosines[first:].argmax())
         rows.append((layer, words[best], float(cosines[best]), words[other], float(cosines[other])))
     return pd.DataFrame(rows, columns=["layer", "nearest", "cosine", "nearest_without_query", "cosine_without_query"])

@@ -16,8 +16,8 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 
 from ..base.text import printable
 from ..show.canvas import Sheet, drawing, layer_axis
-from ..show.captions import run_caption
-from ..show.labels import distinct
+from ..show.captions import describe
+from ..show.labels import short_names
 from ..show.palette import ink, pair_style
 
 if TYPE_CHECKING:
@@ -28,15 +28,17 @@ def _caption(scores: "AnalogyScores", query_words: bool) -> str:
     prefixes = set(scores.prefixes.values())
     prefix = f"prefix {printable(prefixes.pop(), 40)!r}" if len(prefixes) == 1 else "a prefix for each task"
     candidates = f"query words {'among' if query_words else 'left out of'} the candidates"
-    return f"{run_caption(scores.provenance, scores.prepend_bos, scores.hooked)} · {prefix} · {candidates}"
+    return f"{describe(scores.provenance, scores.run)} · {prefix} · {candidates}"
 
 # %% ../../nbs/lenses/analogy_figures.ipynb #24201de5
 def analogy_notes(scores: "AnalogyScores") -> list[str]:
-    return [_caption(scores, True), "Each half of the questions is scored at the other half's best layer."]
+    names = short_names(scores.prefixes, 30)
+    sources = [f"{names[task]}: {source}" for task, source in scores.sources.items()]
+    return [_caption(scores, True), "Each half of the questions is scored at the other half's best layer.", *sources]
 
 # %% ../../nbs/lenses/analogy_figures.ipynb #c8c61c4b
-def _accuracy_axis(axes: Axes, label: str, task: str) -> None:
-    axes.set(ylabel=label, ylim=(-0.02, 1.02), title=printable(task, 30))
+def _accuracy_axis(axes: Axes, label: str, title: str) -> None:
+    axes.set(ylabel=label, ylim=(-0.02, 1.02), title=title)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 # %% ../../nbs/lenses/analogy_figures.ipynb #1261dde8
@@ -52,7 +54,7 @@ def draw_layers(sheet: Sheet, scores: "AnalogyScores", query_words: bool) -> Fig
     dotted = "\nDotted: as many random heads." if frame["random_accuracy"].notna().any() else ""
     page = sheet.page(1.6 + 2.8 * columns, 0.4 + 2.4 * rows, _caption(scores, query_words) + dotted)
     panels, tasks = page.panels(rows, columns, len(scores.prefixes)), frame.groupby("task", sort=False)
-    for axes, title, (_, part) in zip(panels, distinct(frame["task"].unique(), 30), tasks, strict=True):
+    for axes, title, (_, part) in zip(panels, short_names(scores.prefixes, 30).values(), tasks, strict=True):
         curves, lines = [curve for _, curve in part.groupby("lens", sort=False)], []
         for index, curve in enumerate(curves):
             lines += axes.plot(curve["layer"], curve[measure], linewidth=1.2, **pair_style(index))
@@ -83,6 +85,6 @@ def draw_sweep(sheet: Sheet, scores: "AnalogyScores", rows: pd.DataFrame, by: st
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel("rank of the lens" if by == "rank" else "number of heads")
-    _accuracy_axis(axes, "held-out accuracy", rows["task"].iloc[0])
+    _accuracy_axis(axes, "held-out accuracy", short_names(scores.prefixes, 30)[rows["task"].iloc[0]])
     page.legend(drawn, list(lines))
     return page.figure

@@ -7,8 +7,8 @@ __all__ = ['TAU', 'MIN_UNRELATED', 'LensTree', 'fill_slot', 'lens_tree']
 
 # %% ../../nbs/lenses/tree.ipynb #559cf44b
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import dataclass
+from numbers import Real
 
 import pandas as pd
 import torch
@@ -16,20 +16,20 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..base.conversations import Conversation, Prompt, PromptLike, check_prompt, rewrite
-from ..base.records import Provenance
-from ..base.swaps import Pairs, Swap, counterfactuals, name_pairs, parse_pairs
+from ..base.conversations import Prompt, PromptLike, check_prompt, rewrite
+from ..base.records import Provenance, Run
+from ..base.swaps import ByPair, Pairs, Swap, counterfactuals, name_pairs, parse_pairs
+from ..base.tokens import Tokens
 from ..heads.samples import UNRELATED
 from . import tree_figure as views
-from .analogies import check_word_count
+from .analogies import check_word_count, through
 from .lens import Lenses, check_lenses
 from .questions import check_word
-from ..model import RESID_OUT, Hook, Model, Setup, provenance, starts_with_bos
+from ..model import RESID_OUT, Hook, Model, Setup, provenance, read
 from ..show.canvas import Sheet, Target
+from ..show.columns import Column
 from ..show.result import Result
-from ..trees.methods import Method
-from ..trees.scores import first_below
-from ..trees.traces import TextPair, Trace
+from ..trees.scores import cosine, first_below
 
 # %% ../../nbs/lenses/tree.ipynb #d3e30839
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,9 +41,15 @@ class LensTree(Result):
     scores: dict[str, Float[Tensor, "pair layer"]]  # by lens
     at: str
     tau: float
-    prepend_bos: bool
-    hooked: bool
+    run: Run
     provenance: Provenance
+
+    columns = {
+        "lens": Column("the lens that the states are read through"),
+        "pair": Column("the word, and what replaces it"),
+        "branch_layer": Column("the first block, from 0, after which the score is below τ", "inseparable"),
+        "mean_score": Column("the mean score over the layers", decimals=4),
+    }
 
     @property
     def pairs(self) -> list[str]:
@@ -53,7 +59,8 @@ class LensTree(Result):
     def branch_layers(self) -> dict[str, dict[str, int | None]]:
         """For each lens, each pair's first layer with a score below τ; `None` if it is inseparable there."""
         return {
-            name: dict(zip(self.pairs, first_below(each, self.tau), strict=True)) for name, each in self.scores.items()
+            name: ByPair(zip(self.pairs, first_below(each, self.tau), strict=True))
+            for name, each in self.scores.items()
         }
 
     def to_frame(self) -> pd.DataFrame:
@@ -85,25 +92,32 @@ def fill_slot(text: Prompt, swap: Swap, words: Iterable[str], at: str) -> list[P
     kept = text[: spans[-1][1]] if at == "word" and isinstance(text, str) else text
     return [rewrite(kept, [(start, end, word) for start, end in spans]) for word in words]
 
-# %% ../../nbs/lenses/tree.ipynb #90b31067
+# %% ../../nbs/lenses/tree.ipynb #ba2ca84e
 TAU, MIN_UNRELATED = 0.25, 4
 
 
-def _with_unrelated(text: Prompt, swap: Swap, unrelated: Sequence[str], at: str) -> list[TextPair]:
-    """The text against its counterfactual, and then against each unrelated word."""
+def _slots(setup: Setup, text: Prompt, swap: Swap, unrelated: Sequence[str], at: str) -> list[tuple[Tokens, int]]:
+    """The prompts of the word, its replacement and each unrelated word, and the position that is read in each."""
     words = list(dict.fromkeys([swap.word, swap.replacement, *unrelated]))
     if len(words) < 2 + MIN_UNRELATED:
         raise ValueError(f"Too few unrelated words for the swap {str(swap)!r}. Give {MIN_UNRELATED} or more others.")
-    original, *others = fill_slot(text, swap, words, at)
-    after = 0 if isinstance(text, str) else len(str(text)) - swap.spans(text)[-1][1]
-    return [TextPair(original, other, after) for other in others]
+    texts = fill_slot(text, swap, words, at)
+    prompts = setup.tokens(texts)
+    if prompts[0] == prompts[1]:
+        raise ValueError(f"The swap {str(swap)!r} leaves the tokens as they are on this model. Choose another word.")
+    if at == "end" or isinstance(text, str):
+        return [(prompt, -1) for prompt in prompts]
+    after = len(str(text)) - swap.spans(text)[-1][1]
+    places = [setup.token_before(each, len(str(each)) - after) for each in texts]
+    return list(zip(prompts, places, strict=True))
 
 # %% ../../nbs/lenses/tree.ipynb #09a80626
-def _centred(trace: Trace, sizes: list[int]) -> Trace:
-    """The first pair of each group, less the mean of the group's other counterfactuals."""
-    states = trace.activations
-    centred = torch.cat([states[rows[0]] - states[rows[1:, 1]].mean(0) for rows in trace.rows.split(sizes)])
-    return Trace(torch.arange(len(centred), device="cpu").view(-1, 2), centred)
+def _centred(setup: Setup, groups: Sequence[list[tuple[Tokens, int]]]) -> Float[Tensor, "pair 2 layer d_model"]:
+    """The first two states of each group, less the mean of its others."""
+    rows = {slot: row for row, slot in enumerate(dict.fromkeys(slot for group in groups for slot in group))}
+    (states,) = read(setup, [prompt for prompt, _ in rows], [RESID_OUT], [[place] for _, place in rows])
+    grouped = (states[[rows[slot] for slot in group]] for group in groups)
+    return torch.stack([each[:2] - each[2:].mean(0) for each in grouped])
 
 # %% ../../nbs/lenses/tree.ipynb #9cd7c542
 def lens_tree(
@@ -125,12 +139,9 @@ def lens_tree(
     """
     named, setup = check_lenses(model, lenses), Setup(model, prepend_bos, fwd_hooks=fwd_hooks)
     text, swaps = check_prompt(text), parse_pairs(pairs)
-    method = Method(
-        "lens",
-        RESID_OUT,
-        "word" if at == "word" and isinstance(text, Conversation) else "last",
-        tau=TAU if tau is None else tau,
-    )
+    tau = TAU if tau is None else tau
+    if not (isinstance(tau, Real) and 0 < tau < 1):
+        raise ValueError(f"tau={tau!r} is out of range: it must be a number between 0 and 1, both excluded.")
     if at not in ("word", "end"):
         raise ValueError(f"Unknown place at={at!r}. Choose from 'word', 'end'.")
     if isinstance(unrelated, str) or not isinstance(unrelated, Iterable | None):
@@ -139,9 +150,8 @@ def lens_tree(
     check_word_count(len(swaps) + len({(swap.word, swap.occurrence) for swap in swaps}) * (1 + len(others)))
     setup.tokens([text])  # refuse a long text before copying it for each pair
     counterfactuals(text, swaps)
-    groups = [_with_unrelated(text, swap, others, at) for swap in swaps]
-    contrasts = method.contrasts(setup, list(chain(*groups)))
-    trace = _centred(method.measure(setup, contrasts), [len(group) for group in groups])
-    scores = {name: replace(method, basis=each).scores(trace) for name, each in named.items()}
-    bos = starts_with_bos(model, contrasts[0].text)
-    return LensTree(text, swaps, scores, at, method.tau, bos, setup.hooked, provenance(model))
+    groups = [_slots(setup, text, swap, others, at) for swap in swaps]
+    states = _centred(setup, groups)
+    scores = {name: cosine(*through(states, each).unbind(1)) for name, each in named.items()}
+    run = setup.run([prompt for group in groups for prompt, _ in group])
+    return LensTree(text, swaps, scores, at, float(tau), run, provenance(model))

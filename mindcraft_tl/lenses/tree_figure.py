@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 from matplotlib.figure import Figure
 
 from ..base.text import printable
-from ..show.canvas import Sheet, drawing
-from ..show.captions import layer_name, prompt_lines, run_caption
-from ..show.curves import plot_scores
-from ..show.labels import distinct
+from ..show.canvas import Sheet, drawing, layer_axis
+from ..show.captions import describe, prompt_lines
+from ..show.curves import plot_curve, ring
+from ..show.labels import short_names
+from ..show.palette import ink
 
 if TYPE_CHECKING:
     from mindcraft_tl.lenses.tree import LensTree
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 def lens_tree_notes(tree: "LensTree") -> list[str]:
     place = "the swapped word" if tree.at == "word" else "the last token"
     return [
-        f"{run_caption(tree.provenance, tree.prepend_bos, tree.hooked)} · read at {place} · τ = {tree.tau}",
+        f"{describe(tree.provenance, tree.run)} · read at {place} · τ = {tree.tau}",
         "1 is the same word, and about 0 an unrelated one. A lens's name does not show what it responds to.",
     ]
 
@@ -35,7 +36,9 @@ def lens_tree_text(tree: "LensTree") -> str:
         order = sorted(set(layers.values()), key=lambda layer: (layer is None, layer))
         for layer in order:
             pairs = ", ".join(printable(pair) for pair, at in layers.items() if at == layer)
-            lines.append(f"{'└' if layer == order[-1] else '├'}─ {layer_name(layer)}: {pairs}")
+            lines.append(
+                f"{'└' if layer == order[-1] else '├'}─ {'inseparable' if layer is None else f'layer {layer}'}: {pairs}"
+            )
     return "\n".join([*lines, *lens_tree_notes(tree)])
 
 # %% ../../nbs/lenses/tree_figure.ipynb #57bbbb67
@@ -44,10 +47,14 @@ def draw_lens_tree(sheet: Sheet, tree: "LensTree") -> Figure:
     rows, columns = sheet.grid(len(tree.scores), 3)
     notes = [*prompt_lines(tree.text, 160), *lens_tree_notes(tree), "A ring marks the first layer below τ (dashed)."]
     page = sheet.page(1.6 + 2.6 * columns, 0.6 + 2.4 * rows, "\n".join(notes))
-    panels, titles = page.panels(rows, columns, len(tree.scores), sharey=True), distinct(tree.scores, 30)
+    panels, titles = page.panels(rows, columns, len(tree.scores), sharey=True), short_names(tree.scores, 30).values()
     lowest = min(0, *(float(scores.min()) for scores in tree.scores.values()))
     for axes, title, (name, scores) in zip(panels, titles, tree.scores.items(), strict=True):
-        lines = plot_scores(axes, scores.tolist(), tree.branch_layers[name].values(), tree.tau)
+        lines = [plot_curve(axes, curve, index) for index, curve in enumerate(scores.tolist())]
+        for index, layer in enumerate(tree.branch_layers[name].values()):
+            ring(axes, layer, scores[index].tolist(), index)
+        axes.axhline(tree.tau, color=ink(), linestyle="--", linewidth=1, gid="tau")
+        layer_axis(axes, scores.shape[1])
         axes.set(title=title, ylim=(lowest - 0.06, 1.04))
     for axes in panels[::columns]:
         axes.set_ylabel("likeness (centred cosine)")

@@ -1,11 +1,10 @@
-"""Writing files, and comments in a file of analogies."""
+"""Writing files."""
 
 import stat
 
 import pytest
 
 from mindcraft_tl.base.storage import write_atomically
-from mindcraft_tl.lenses.questions import parse_questions
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
@@ -21,10 +20,3 @@ def test_a_new_file_has_the_usual_mode(tmp_path):
     (tmp_path / "a").touch()
     write_atomically(tmp_path / "b", b"")
     assert (tmp_path / "a").stat().st_mode == (tmp_path / "b").stat().st_mode
-
-
-@pytest.mark.parametrize("comment", ["# checked in May", "#checked it in May", "// a b c", "  % one\ttwo\tthree", "#"])
-def test_a_comment_is_no_question(comment):
-    text = f"{comment}\n: plural\n{comment}\ncat cats dog dogs # the usual one\nC C# F F#\n#a a #b b\n"
-    questions = [("cat", "cats", "dog", "dogs"), ("C", "C#", "F", "F#"), ("#a", "a", "#b", "b")]
-    assert parse_questions(text, "it") == {"plural": questions}

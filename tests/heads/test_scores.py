@@ -8,6 +8,7 @@ import plain_heads
 import pytest
 import tiny
 import torch
+from explained import assert_explained
 from pictures import assert_legible
 from scipy import stats
 
@@ -206,6 +207,7 @@ def test_bad_published_files(tmp_path, content, message):
 def test_the_heat_maps_show_the_scores(scores):
     figure = scores.plot(3)
     assert_legible(figure)
+    assert_explained(scores, scores.agreement())
     for axes, kind in zip(figure.axes, scores.kinds, strict=False):
         np.testing.assert_array_equal(axes.images[0].get_array().T, getattr(scores, kind))
         assert list(map(tuple, axes.collections[0].get_offsets().tolist())) == scores.top(kind, 3)

@@ -1,11 +1,14 @@
 """Reading questions, and analogies against a plain computation."""
 
+import json
 from itertools import permutations
 
 import numpy as np
+import openpyxl
 import plain_heads
 import pytest
 import torch
+from explained import assert_explained
 from pictures import assert_legible, by_gid
 from plain_heads import plain_llama  # noqa: F401
 from scipy import stats
@@ -13,7 +16,7 @@ from scipy import stats
 import mindcraft_tl as mc
 from mindcraft_tl.base.statistics import clustered_error
 from mindcraft_tl.lenses.arithmetic import answered, held_out
-from mindcraft_tl.lenses.questions import load_questions
+from mindcraft_tl.lenses.questions import load_tasks
 
 PAIRS = [("cats", "cat"), ("dogs", "dog"), ("ice ages", "ice age"), ("oxen", "ox"), ("hens", "hen"), ("rats", "rat")]
 QUESTIONS = [(*one, *other) for one, other in permutations(PAIRS, 2)]
@@ -25,12 +28,16 @@ READ = {
 }
 
 
+def load_questions(*args):
+    return {name: task.questions for name, task in load_tasks(*args).items()}
+
+
 @pytest.mark.parametrize(
     "text",
     [
         FILE,
         "\ufeff" + FILE.replace("\n", "\r\n"),
-        FILE.replace("\n", " \n\n").replace(" cat ", "   cat\t"),
+        FILE.replace("\n", " \n\n").replace(" cat ", "   cat  "),
         FILE.replace(" ", "\t").replace("_", " ").replace("ü", "u\u0308").rstrip(),
         FILE + ":teams\nBoston Red_Sox Zürich FCZ",
     ],
@@ -49,7 +56,12 @@ def test_files_as_people_save_them(tmp_path, text):
         ((FILE + "a, b, c, d").encode(), "line 6"),
         ((FILE + ":\n").encode(), "line 6"),
         (f"My four word title\n{FILE}".encode(), "line 1"),
-        (FILE.encode("utf-16"), "Save it as UTF-8"),
+        (FILE.encode("cp1252"), "Save it as UTF-8"),
+        ((FILE + "New York\tUnited States").encode(), "line 6"),
+        (b"Peru Lima\nNew York United States", "line 2"),
+        (b"Peru\tLima\nNew York\nChile\tSantiago", "line 2"),
+        (b"New York\tUSA\tcity", "line 1"),
+        (b"Peru\tLima\nPeru\tCusco", "make no question"),
         (b": empty\n", "no questions"),
     ],
 )
@@ -57,6 +69,76 @@ def test_bad_files(tmp_path, content, message):
     (path := tmp_path / "questions.txt").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         load_questions(path, None)
+
+
+@pytest.mark.parametrize("comment", ["# checked in May", "#checked it in May", "// a b c", "  % one\ttwo\tthree", "#"])
+def test_a_comment_is_no_question(tmp_path, comment):
+    text = f"{comment}\n: plural\n{comment}\ncat cats dog dogs # the usual one\nC C# F F#\n#a a #b b\n"
+    (path := tmp_path / "questions.txt").write_text(text)
+    questions = [("cat", "cats", "dog", "dogs"), ("C", "C#", "F", "F#"), ("#a", "a", "#b", "b")]
+    assert load_questions(path) == {"plural": questions}
+
+
+PLACES = {"New York": "United States", "Lima": "Peru"}
+ASKED = [("Peru", "Lima", "United States", "New York"), ("United States", "New York", "Peru", "Lima")]
+RECORDS = [{"id": 7, "output": answer, "input": word} for word, answer in PLACES.items()]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "New York\tUnited States\nLima\tPeru"),
+        ("a.txt", "New_York United_States\r\n\r\nLima   Peru # checked\r\n"),
+        ("a.tsv", '\ufeffMy places\n\nInput\tOutput\n"New York"\tUnited States\t\nLima\tPeru\nLima\tPeru'),
+        ("a.csv", "id,target,source\n1,United States,New York\n,,\n2,Peru,Lima\n"),
+        ("city-country.csv", "City; Country\nNew York; United States\nLima; Peru"),
+        ("a.json", json.dumps(RECORDS, indent=2)),
+        ("a.json", json.dumps(PLACES)),
+        ("a.jsonl", "\n".join(map(json.dumps, RECORDS))),
+    ],
+)
+def test_files_of_pairs(tmp_path, name, text):
+    (path := tmp_path / name).write_bytes(text.encode())
+    assert load_questions(path) == {"analogies": ASKED}
+
+
+def test_pairs_in_python_a_workbook_and_a_folder(tmp_path):
+    for given in (PLACES, PLACES.items(), RECORDS, ["\t".join(pair) for pair in PLACES.items()], {"analogies": PLACES}):
+        assert load_questions(given) == {"analogies": ASKED}
+    book = openpyxl.Workbook()
+    for pair in PLACES.items():
+        book.active.append(pair)
+    book.save(tmp_path / "places.xlsx")
+    (tmp_path / "metadata.json").write_text('{"name": "mine"}')
+    (tmp_path / "kinds").mkdir()
+    (tmp_path / "kinds/L01 [kinds].txt").write_text("cat\tpet/house_cat\noak\ttree\nhen\tbird/pet\n")
+    tasks = load_tasks(tmp_path)
+    assert list(tasks) == ["L01 [kinds]", "places"] and tasks["places"].questions == ASKED
+    kinds = tasks["L01 [kinds]"]
+    assert kinds.answers["cat"] == ("pet", "house cat") and "house cat" in kinds.words
+    assert len(kinds.questions) == 5 and ("pet", "cat", "bird", "hen") not in kinds.questions  # it holds an answer
+
+
+def test_todds_lists_need_no_options(shared):
+    tasks = load_tasks(shared / "data/words")
+    assert len(tasks) == 7 and all(len(task.questions) == 5_000 for task in tasks.values())
+    listed = {tuple(row.values()) for row in json.loads((shared / "data/words/landmark-country.json").read_text())}
+    assert all({(b, a), (d, c)} <= listed and a != c for a, b, c, d in tasks["landmark-country"].questions)
+    assert f"500 drawn from {len(dict(listed)):,} pairs" in tasks["landmark-country"].note
+
+
+@pytest.mark.model
+def test_pairs_are_scored_as_their_questions_and_any_answer_counts(model, llama_hf):
+    pairs = [(word, answer) for answer, word in PAIRS]
+    assert mc.analogies(model, pairs).to_frame().equals(mc.analogies(model, QUESTIONS).to_frame())
+    answers = {word: [answer, f"{word}z"] for word, answer in pairs}
+    found = mc.analogies(model, list(answers.items()), prefix="two ").to_frame()["accuracy_without_query"]
+    states = {w: plain_heads.states(llama_hf, f"two {w}")[:, -1] for word in answers for w in (word, *answers[word])}
+    for layer in range(4):
+        vectors = {word: state[layer] for word, state in states.items()}
+        nearest = [(plain_heads.nearest(vectors, a, b, d, (a, b, d)), d) for a, b, _, d in QUESTIONS]
+        assert found[layer] == pytest.approx(np.mean([word in answers[d] for word, d in nearest]))
+    assert any(word.endswith("z") and word in answers[d] for word, d in nearest)
 
 
 def test_word2vecs_own_file(shared):
@@ -107,7 +189,7 @@ def test_each_word_is_run_once(model):
     runs = []
     hooks = [("blocks.0.hook_resid_pre", lambda resid, hook: runs.append(len(resid)))]
     lenses, tasks = {"raw": None, "some": mc.lens(model, HEADS)}, {"first": QUESTIONS, "second": QUESTIONS[:9]}
-    assert mc.analogies(model, tasks, lenses, fwd_hooks=hooks).hooked and runs == [1] * 12
+    assert mc.analogies(model, tasks, lenses, fwd_hooks=hooks).run.hooked and runs == [1] * 12
 
 
 def test_a_layer_is_never_scored_on_the_questions_that_chose_it():
@@ -141,6 +223,7 @@ def test_figures(tiny_folder):
     model = mc.load(tiny_folder("llama"), device="cpu")
     whole, tasks = mc.lens(model, HEADS, "$a$"), {f"$task {n}$": QUESTIONS[n:] for n in range(4)}
     result = mc.analogies(model, tasks, {"_raw": None} | {f"r{r}": whole.low_rank(r) for r in (16, 2, 4)}, controls=1)
+    assert_explained(result, result.best())
     assert_legible(figure := result.plot(query_words=False))
     shown = result.to_frame().query("task == '$task 3$' and lens == 'r2'")
     assert figure.axes[3].lines[2].get_ydata().tolist() == shown["accuracy_without_query"].tolist()

@@ -1,13 +1,12 @@
 """Lenses, their tables, attention, and trees through a lens."""
 
-import warnings
-
 import numpy as np
 import plain
 import plain_heads
 import pytest
 import tiny
 import torch
+from explained import assert_explained
 from pictures import assert_legible, visible_texts
 from plain_heads import plain_llama  # noqa: F401
 
@@ -67,7 +66,7 @@ def test_tables_and_decoding_against_plain_transformers(model, llama_hf):
     hooked = lens.read(model, "a $kite$", top=3, fwd_hooks=[("blocks.1.hook_resid_pre", by_position)])
     moved = (hooked.to_frame()["probability"] - table.to_frame()["probability"]).abs()
     same = (moved < 1e-5).groupby(table.to_frame()["layer"]).all()
-    assert hooked.hooked and same.tolist() == [True, False, False, False]
+    assert hooked.run.hooked and same.tolist() == [True, False, False, False]
 
 
 @pytest.mark.filterwarnings("ignore:No installed font")
@@ -79,6 +78,18 @@ def test_the_table_is_legible(gpt2, text):
     assert figure.axes[1].texts[-1].get_text() == last["token"].replace(" ", "␣")
     assert table.tokens[-2 if len(text) > 2 else -1] in [shown for shown, _ in visible_texts(figure)]
     assert ("the last 16 of" in repr(table)) == (len(text) > 2)
+
+
+def test_a_table_spells_out_parts_of_characters_and_names_the_chat_template(model):
+    lens = mc.lens(model, HEADS)
+    table = lens.read(model, "猫é", top=100, chat=True)
+    tokens = table.to_frame()["token"]
+    assert table.tokens[2:7] == ("猫(1/3)", "猫(2/3)", "猫(3/3)", "é(1/2)", "é(2/2)") and tokens.str.match(r"\\x").any()
+    decoded = lens.decode(model, torch.ones(48), 100)
+    assert "�" not in "".join([repr(table), *tokens, *decoded["token"]])
+    assert "chat template" in repr(table) and "chat template" not in repr(lens.read(model, "猫é"))
+    assert_explained(table)
+    assert_explained(lens, decoded)
 
 
 def test_attention_shows_the_chosen_heads(model, llama_hf):
@@ -103,6 +114,7 @@ def test_a_tree_through_a_lens(model, llama_hf, at, tail):
     assert tree.to_frame().iloc[-1]["mean_score"] == pytest.approx(np.mean(expected), abs=1e-4)
     assert_legible(figure := tree.plot())
     np.testing.assert_allclose(figure.axes[1].lines[1].get_ydata(), expected, atol=1e-4)
+    assert_explained(tree)
     assert repr(tree).count("kite/big") == 2
 
 
@@ -119,7 +131,7 @@ def test_conversations(model, llama_hf):
         words = [plain_heads.states(llama_hf, f"[Hi][a {word}{tail}")[:, -1] for word in ["kite", "big", *unrelated]]
         expected = plain.raw_scores(*(words[:2] - np.mean(words[2:], axis=0)))
         np.testing.assert_allclose(tree.scores["raw"][0], expected, atol=1e-4)
-        assert "kite/big" in repr(tree)
+        assert "kite/big" in repr(tree) and "chat template" in tree.notes[0]
 
 
 def revised(folder, part):
@@ -129,7 +141,7 @@ def revised(folder, part):
     return mc.load(hf)
 
 
-def test_a_lens_warns_where_its_heads_have_other_weights(tiny_folder):
+def test_a_lens_is_refused_where_its_heads_have_other_weights(tiny_folder):
     folder, question = tiny_folder("llama"), ("cats", "cat", "oxen", "ox")
     lens, tuned = mc.lens(mc.load(folder), HEADS).low_rank(9), revised(folder, "self_attn.o_proj")
     for call in (
@@ -140,13 +152,11 @@ def test_a_lens_warns_where_its_heads_have_other_weights(tiny_folder):
         lambda each: mc.analogies(tuned, [question], each, controls=0),
         lambda each: mc.analogy(tuned, "cats - cat + ox", ["oxen"], each),
     ):
-        with pytest.warns(UserWarning, match=r"its heads have other weights .* lens\.transfer\(\)"):
+        with pytest.raises(ValueError, match=r"its heads have other weights .* lens\.transfer\(\)"):
             call(lens)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*other weights")
-            call(lens.transfer())
+        call(lens.transfer())
     assert lens.transfer().matrix.equal(lens.matrix) and lens.provenance.model in lens.transfer().name
-    with pytest.warns(UserWarning, match="other weights"):
+    with pytest.raises(ValueError, match="other weights"):
         lens.check(tuned.to(torch.float16))
     folded = mc.load(folder)
     folded.enable_compatibility_mode(disable_warnings=True)
@@ -154,16 +164,15 @@ def test_a_lens_warns_where_its_heads_have_other_weights(tiny_folder):
         lens.check(same)
 
 
-def test_heads_that_were_scored_on_other_weights_warn(tiny_folder, tmp_path):
+def test_heads_that_were_scored_on_other_weights_are_refused(tiny_folder, tmp_path):
     folder = tiny_folder("llama")
     mc.find_heads(mc.load(folder), n_token=2, n_concept=2, entities=["ab", "cd"]).save(tmp_path / "scores")
     top, tuned = mc.HeadScores.load(tmp_path / "scores").top("token", 3), revised(folder, "mlp.up_proj")
-    for call in (mc.lens, lambda model, heads: mc.patch_heads(model, heads[:2] + heads[2:], "a kite")):
-        with pytest.warns(UserWarning, match=r"were scored on .* pass list\(heads\)"):
+    for call in (mc.lens, lambda model, heads: mc.patch_heads(model, [] + heads[:2] + heads[2:], "a kite")):
+        with pytest.raises(ValueError, match=r"were scored on .* pass list\(heads\)"):
             call(tuned, top)
-        with warnings.catch_warnings(action="error"):
-            call(tuned, list(top))
-            call(mc.load(folder, "float16"), top)
+        call(tuned, list(top))
+        call(mc.load(folder, "float16"), top)
 
 
 def test_bad_input(model, gpt2):
