@@ -5,19 +5,14 @@
 # %% auto #0
 __all__ = ['LEFT', 'RIGHT', 'TOP', 'BOTTOM', 'curve_markup', 'heads_markup', 'branch_markup']
 
-# %% ../../nbs/trees/panels.ipynb #251bc467
+# %% ../../nbs/trees/panels.ipynb #5c96f2c9
 import math
-from typing import TYPE_CHECKING
 
 from markupsafe import Markup
-from matplotlib import colormaps
 
+from ..show.heat_map import Shades
 from ..show.markup import Scale, layer_scale, layer_ticks, template
-from .text import arrivals
-
-if TYPE_CHECKING:
-    from mindcraft_tl.trees.drivers import Drivers
-    from mindcraft_tl.trees.tree import ConceptTree
+from .branches import Branches
 
 # %% ../../nbs/trees/panels.ipynb #49e5fe57
 LEFT, RIGHT, TOP, BOTTOM = 48, 344, 8, 168  # pixels
@@ -43,10 +38,11 @@ _curve = template("""
 {% if layer is not none %}The ring is the branch.{% endif %}</p>""")
 
 
-def curve_markup(tree: "ConceptTree", index: int) -> Markup:
-    scores, x = tree.scores[index].tolist(), layer_scale(tree.n_layers, LEFT, RIGHT)
-    curve = {at: score for at, score in enumerate(scores) if not math.isnan(score)}
-    lowest, top = min([*curve.values(), tree.tau]), max([*curve.values(), tree.tau, tree.scoring.ceiling(tree.trace)])
+def curve_markup(tree: Branches, index: int) -> Markup:
+    curve = {at: score for at, score in enumerate(tree.scores[index].tolist()) if not math.isnan(score)}
+    lowest = min([*curve.values(), tree.tau])
+    top = max([*curve.values(), tree.tau, tree.scoring.ceiling(tree.measurement)])
+    x = layer_scale(tree.n_layers, LEFT, RIGHT)
     y = Scale(lowest - 0.08 * (top - lowest or 1), top + 0.04 * (top - lowest), BOTTOM, TOP)
     layer, axis = tree.branch_layers[tree.pairs[index]], layer_ticks(x=x, top=TOP, bottom=BOTTOM)
     return _curve(curve=curve, x=x, y=y, top=top, tau=tree.tau, layer=layer, index=index, axis=axis)
@@ -80,10 +76,11 @@ A dot is a head below τ.{% if layer is not none %} The frame is the branch.{% e
 
 
 def _colours(fractions: list[float]) -> list[str]:
-    return [f"#{r:02x}{g:02x}{b:02x}" for r, g, b, _ in colormaps["viridis"](fractions, bytes=True).tolist()]
+    """All at once, since a slider redraws a thousand cells."""
+    return [f"#{r:02x}{g:02x}{b:02x}" for r, g, b, _ in Shades().colours(fractions, bytes=True).tolist()]
 
 # %% ../../nbs/trees/panels.ipynb #a727d698
-def heads_markup(tree: "ConceptTree", index: int) -> Markup:
+def heads_markup(tree: Branches, index: int) -> Markup:
     layers = tree.attention_layers
     scores = tree.head_scores[index, layers]
     n_heads, flat = scores.shape[1], scores.flatten().tolist()
@@ -103,14 +100,14 @@ def heads_markup(tree: "ConceptTree", index: int) -> Markup:
         axis=layer_ticks(x=x, top=BOTTOM, bottom=BOTTOM),
     )
 
-# %% ../../nbs/trees/panels.ipynb #8a80d242
+# %% ../../nbs/trees/panels.ipynb #94b536d8
 _drivers = template("""
 <h4>Components that drive it at layer {{ drivers.layer }}</h4>
 <table class="mc-drivers">
 <tr><th>component<th class="mc-number">text<th class="mc-number">swapped<th>share</tr>
 {% for driver in drivers.largest %}
 <tr><td>{{ driver.component }}
-{% for size in (driver.original, driver.changed) %}
+{% for size in (driver.text, driver.counterfactual) %}
 <td class="mc-number">{{ "–" if size is none else size | digits(4) }}
 {% endfor %}
 <td style="white-space: nowrap"><span class="mc-bar" style="width: {{ (48 * driver.share) | round(1) }}px; \
@@ -122,19 +119,21 @@ background: {{ index | pair_colour }}"></span>{{ "%.0f" | format(100 * driver.sh
 {% if k %}A dash is a component outside that prompt's top k.{% endif %}</p>""")
 
 _branch = template("""
-<p style="font-size: 15px"><b class="mc-name">{{ pair | printable }}</b>:
-{% if layer is not none %}branches at layer {{ layer }}{{ more and ", " + more }}{% else %}{{ unbranched }}\
+<p style="font-size: 15px"><b class="mc-name">{{ name }}</b>:
+{% if layer is not none %}branches at layer {{ layer }}{{ more and ", " + more }}{% else %}{{ no_layer }}\
 {% if drivers %}, nearest to branching at layer {{ drivers.layer }}{% endif %}{% endif %}</p>
 {% if verdict %}<p class="mc-verdict">{{ verdict | printable }}</p>{% endif %}
 <div class="mc-panels">{% for panel in panels %}<div>{{ panel }}</div>{% endfor %}</div>""")
 
-
-def branch_markup(tree: "ConceptTree", index: int, drivers: "Drivers | None", verdict: str = "") -> Markup:
-    """The panels that the tree's method has, under the pair's `verdict`."""
-    pair, panels = tree.pairs[index], [curve_markup(tree, index)]
+# %% ../../nbs/trees/panels.ipynb #8a80d242
+def branch_markup(tree: Branches, index: int, verdict: str = "", *old: str) -> Markup:
+    """One pair's panels, under its `verdict`."""
+    verdict = old[0] if old else verdict  # SHIM
+    panels = [curve_markup(tree, index)]
     if tree.has_heads:
         panels.append(heads_markup(tree, index))
-    if drivers:
+    if drivers := tree.measurement.drivers(tree.scoring, index, tree.telling_layer(index)):
         panels.append(_drivers(drivers=drivers, index=index, k=tree.scoring.k))
-    outcome = {"layer": tree.branch_layers[pair], "more": arrivals(tree)[index], "unbranched": tree.scoring.unbranched}
-    return _branch(pair=pair, drivers=drivers, panels=panels, verdict=verdict, **outcome)
+    layer = tree.branch_layers[tree.pairs[index]]
+    outcome = {"layer": layer, "more": tree.details.labels[index], "no_layer": tree.no_layer}
+    return _branch(name=tree.whole_names[index], drivers=drivers, panels=panels, verdict=verdict, **outcome)

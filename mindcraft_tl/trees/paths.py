@@ -41,8 +41,8 @@ def check_values(model: Model) -> None:
     warn_if_processed(model)
 
 # %% ../../nbs/trees/paths.ipynb #3c2c5771
-def paths_of(model: Model, values: Float[Tensor, "text layer kv_head d_head"]) -> dict[str, Tensor]:
-    """`paths` for whole layers, and `head_paths` for each head on its own spectrum."""
+def paths_of(model: Model, values: Float[Tensor, "text layer kv_head d_head"]) -> tuple[Tensor, Tensor]:
+    """The paths of whole layers, and those of each head on its own spectrum."""
     shape, layers = shape_of(model), attention_layers(model)
     paths = values.new_full((*values.shape[:2], shape.rank), torch.nan)
     head_paths = values.new_full((*values.shape[:3], min(shape.d_head, shape.d_model)), torch.nan)
@@ -52,7 +52,7 @@ def paths_of(model: Model, values: Float[Tensor, "text layer kv_head d_head"]) -
             paths[:, layer] = project(values[:, layer].flatten(1), whole)
             head_paths[:, layer] = project(values[:, layer], heads)
             bar.update()
-    return {"paths": paths, "head_paths": head_paths}
+    return paths, head_paths
 
 # %% ../../nbs/trees/paths.ipynb #c24894f9
 def concept_paths(
@@ -69,4 +69,4 @@ def concept_paths(
     if not prompts:
         raise ValueError("No texts were given. Pass at least one.")
     check_values(model)
-    return paths_of(model, *read(setup, prompts, [VALUE]))["paths"]
+    return paths_of(model, *read(setup, prompts, [VALUE]))[0]

@@ -11,24 +11,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..base.storage import PathLike, check_destination, write_atomically
-from .checks import Checks
-from .drivers import drivers
+from .branches import Branches
+from .files import plain_data
 from .report_page import report_page
-from .summary import summarise
-from .svg_tree import MOST_PAIRS
 
 if TYPE_CHECKING:
     from mindcraft_tl.trees.tree import ConceptTree
 
 # %% ../../nbs/trees/report.ipynb #c9597fbc
-def check_evidence(tree: "ConceptTree", evidence: Any) -> list[Any]:
+def check_evidence(tree: Branches, evidence: Any) -> list[Any]:
     results = list(evidence) if isinstance(evidence, Iterable) and not isinstance(evidence, str) else [evidence]
     for result in results:
         kind = type(result).__name__
-        if type(result) is type(tree) or not all(callable(getattr(result, m, None)) for m in ("plot", "to_frame")):
+        if isinstance(result, Branches) or not all(callable(getattr(result, m, None)) for m in ("plot", "to_frame")):
             raise TypeError(f"Evidence is a result such as mc.verdicts(model, tree) returns, not {kind}.")
         about = getattr(result, "tree", tree)
-        if about is not tree and (about.tokens, about.to_dict()) != (tree.tokens, tree.to_dict()):
+        if not isinstance(about, Branches) or about is tree:
+            continue
+        if (about.tokens, plain_data(about)) != (tree.tokens, plain_data(tree)):
             raise ValueError(
                 f"The {kind} in evidence is about another tree, or this one under other settings. "
                 "Compute it again for this tree, or call report on its own .tree."
@@ -37,7 +37,6 @@ def check_evidence(tree: "ConceptTree", evidence: Any) -> list[Any]:
 
 # %% ../../nbs/trees/report.ipynb #50017951
 def write_report(tree: "ConceptTree", path: PathLike, evidence: Any = ()) -> Path:
-    target, results = check_destination(path), check_evidence(tree, evidence)
-    detailed = [drivers(tree, index) for index in range(min(len(tree.swaps), MOST_PAIRS))]
-    write_atomically(target, report_page(tree, detailed, Checks(results), summarise(tree, results)).encode())
+    target = check_destination(path)
+    write_atomically(target, report_page(tree, check_evidence(tree, evidence)).encode())
     return target

@@ -6,84 +6,75 @@
 __all__ = ['summarise']
 
 # %% ../../nbs/trees/summary.ipynb #647e6de6
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from scipy.stats import spearmanr
 
 from ..base.text import plural, printable
-from .checks import Checks, listed
+from ..show.prose import Prose
+from .branches import Branches
+from .checks import Check, Doubt, listed, settled
 from .text import different_tokens, warnings_about
 
-if TYPE_CHECKING:
-    from mindcraft_tl.trees.tree import ConceptTree
-
 # %% ../../nbs/trees/summary.ipynb #39900c12
-def _branching(tree: "ConceptTree") -> dict[str, int]:
+def _branching(tree: Branches) -> dict[str, int]:
     return {pair: layer for pair, layer in tree.branch_layers.items() if layer is not None}
 
-# %% ../../nbs/trees/summary.ipynb #38347291
-def _effects(tree: "ConceptTree", never: list[str]) -> Iterator[str]:
-    effects = tree.effects
-    pair = max(effects, key=lambda each: abs(effects[each]))
-    if span := tree.spans[pair]:
-        over = f"in layer {span[0]}" if span[0] == span[1] else f"over layers {span[0]} to {span[1]}"
-        yield f"The largest effect, {effects[pair]:.3g} nats for {listed([pair])}, arrives {over}."
-    if never:
-        yield f"For {listed(never)} the output changes by no more than rounding, so there is no effect and no layer."
-    if unsolved := [pair for pair, solved in tree.solved.items() if solved is False]:
-        yield f"For {listed(unsolved)} the model does not prefer the answer given in both prompts."
 
-# %% ../../nbs/trees/summary.ipynb #f0d59b54
-def _findings(tree: "ConceptTree") -> Iterator[str]:
+def _findings(tree: Branches) -> Iterator[str]:
     layers = _branching(tree)
-    verb = "changes its output for" if tree.scoring.causal else "separates"
     yield (
-        f"{printable(tree.provenance.model)} {verb} {len(layers):,} of {plural(len(tree.pairs), 'pair')} "
+        f"{printable(tree.provenance.model)} {tree.scoring.verb} {len(layers):,} of {plural(len(tree.pairs), 'pair')} "
         f"within its {plural(tree.n_layers, 'layer')} ({printable(str(tree.scoring))})."
     )
-    if layers:
-        first, last = min(layers.values()), max(layers.values())
-        earliest, latest = (listed([pair for pair in layers if layers[pair] == end]) for end in (first, last))
-        if first == last:
-            yield f"The only branch is at layer {first}, for {earliest}."
-        else:
-            yield f"The first branch is at layer {first}, for {earliest}, and the last at layer {last}, for {latest}."
-        yield tree.scoring.meaning
-    never = [pair for pair in tree.pairs if pair not in layers]
-    if tree.scoring.causal:
-        yield from _effects(tree, never)
-    elif never:
-        yield f"The score never falls below τ for {listed(never)}, which does not prove that the model ignores it."
+    if not layers:
+        return
+    first, last = min(layers.values()), max(layers.values())
+    earliest, latest = (listed(tree, [pair for pair in layers if layers[pair] == end]) for end in (first, last))
+    if first == last:
+        yield f"The only branch is at layer {first}, for {earliest}."
+    else:
+        yield f"The first branch is at layer {first}, for {earliest}, and the last at layer {last}, for {latest}."
+    yield tree.scoring.meaning
 
-# %% ../../nbs/trees/summary.ipynb #10c9d13f
-def _caveats(tree: "ConceptTree", checks: Checks) -> Iterator[str]:
-    layers, distances = _branching(tree), tree.distances_from_end
-    if trivial := [pair for pair, applies in tree.trivial.items() if applies]:
-        yield f"For {listed(trivial)} {different_tokens(tree)}, so they differ trivially from layer 0."
-    fragile = [pair for pair, moves in tree.fragile.items() if moves]
-    if fragile and not (checks.verdicts or checks.stability):
-        yield f"The result is fragile for {listed(fragile)}: it moves under {tree.scoring.nudge}."
-    curves = dict(zip(tree.pairs, tree.scores.tolist(), strict=True))
-    if brief := [p for p, layer in layers.items() if layer + 1 < tree.n_layers and curves[p][layer + 1] >= tree.tau]:
-        yield f"For {listed(brief)} the score is no longer below τ one layer after the branch."
-    ranked = list(layers.values()), [distances[pair] for pair in layers]
-    varied = len(layers) >= 4 and all(len(set(values)) > 1 for values in ranked)
-    if varied and (correlation := spearmanr(*ranked).statistic) >= 0.5:
+# %% ../../nbs/trees/summary.ipynb #a235914d
+def _remarks(tree: Branches) -> Iterable[str]:
+    pairs = tree.pairs
+    frame = tree.measurement.to_frame().assign(branch_layer=list(tree.branch_layers.values()))
+    return tree.scoring.remarks(frame, tree.provenance.dtype, lambda rows: listed(tree, [pairs[row] for row in rows]))
+
+# %% ../../nbs/trees/summary.ipynb #ec8a3d3b
+def _position(layers: Sequence[int], distances: Sequence[int]) -> Iterator[str]:
+    varied = len(layers) >= 4 and len(set(layers)) > 1 and len(set(distances)) > 1
+    if varied and (correlation := spearmanr(layers, distances).statistic) >= 0.5:
         yield (
             f"Swaps nearer the end of the text branch earlier (Spearman {correlation:.2f} over {len(layers):,} pairs), "
             "so the order may reflect position rather than meaning."
         )
+
+# %% ../../nbs/trees/summary.ipynb #10c9d13f
+def _caveats(tree: Branches, known: Collection[Doubt]) -> Iterator[str]:
+    layers = _branching(tree)
+    if trivial := [pair for pair, applies in tree.trivial.items() if applies]:
+        yield f"For {listed(tree, trivial)} {different_tokens(tree)}, so they differ trivially from layer 0."
+    fragile = [pair for pair, moves in tree.fragile.items() if moves]
+    if fragile and Doubt.FRAGILE not in known:
+        yield f"The result is fragile for {listed(tree, fragile)}: it moves under {tree.scoring.nudge}."
+    curves = tree.by_pair(tree.scores.tolist())
+    if brief := [p for p, layer in layers.items() if layer + 1 < tree.n_layers and curves[p][layer + 1] >= tree.tau]:
+        yield f"For {listed(tree, brief)} the score is no longer below τ one layer after the branch."
+    distances = tree.distances_from_end
+    yield from _position(list(layers.values()), [distances[pair] for pair in layers])
     yield from warnings_about(tree)
     if tree.run.hooked:
         yield "Hooks were on the model."
     if tree.provenance.processed_weights:
         yield "The weights were processed, so this is not the paper's quantity."
-    if layers and not (tree.scoring.causal or checks.of_kind("CausalCheck")):
-        yield "A branch shows where the prompts look different, not that the model uses the difference."
+    if layers and tree.scoring.doubt and Doubt.UNUSED not in known:
+        yield tree.scoring.doubt
 
 # %% ../../nbs/trees/summary.ipynb #cd9e0b8f
-def summarise(tree: "ConceptTree", evidence: Sequence[Any] = ()) -> str:
-    """What `evidence` says follows the branches, and replaces the caveats that it settles."""
-    checks = Checks(evidence)
-    return " ".join([*_findings(tree), *checks.sentences(), *_caveats(tree, checks)])
+def summarise(tree: Branches, evidence: Sequence[object] = ()) -> Prose:
+    checks = [each for each in evidence if isinstance(each, Check)]
+    found = dict.fromkeys(sentence for check in checks for sentence in check.sentences(checks))
+    return Prose(" ".join([*_findings(tree), *_remarks(tree), *found, *_caveats(tree, settled(checks))]))

@@ -6,18 +6,17 @@
 __all__ = ['MOST_PAIRS', 'prompt_markup', 'tree_markup']
 
 # %% ../../nbs/trees/svg_tree.ipynb #715f371b
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from markupsafe import Markup
 
 from ..base.conversations import contents
 from ..base.text import printable
-from ..show.markup import layer_scale, template
-from .text import arrivals, branches, caveats
-
-if TYPE_CHECKING:
-    from mindcraft_tl.trees.tree import ConceptTree
+from ..show.markup import Scale, layer_scale, template
+from .branches import Branches
+from .checks import Range
+from .text import branches, caveats, layer_name, tree_notes
 
 # %% ../../nbs/trees/svg_tree.ipynb #27ee975a
 _prompt = template("""{% for role, pieces in turns %}<p class="mc-prompt" dir="auto">\
@@ -27,7 +26,7 @@ _prompt = template("""{% for role, pieces in turns %}<p class="mc-prompt" dir="a
 {% endfor %}""")
 
 
-def prompt_markup(tree: "ConceptTree") -> Markup:
+def prompt_markup(tree: Branches) -> Markup:
     """The text or its turns, with each swapped word underlined in the colour of its first pair."""
     whole = str(tree.text)
     spans = sorted((span, index) for index, swap in enumerate(tree.swaps) for span in swap.spans(tree.text))
@@ -43,7 +42,7 @@ def prompt_markup(tree: "ConceptTree") -> Markup:
     roles = [""] if isinstance(tree.text, str) else [turn.role for turn in tree.text.turns]
     return _prompt(turns=[(role, pieces(*span)) for role, span in zip(roles, contents(tree.text), strict=True)])
 
-# %% ../../nbs/trees/svg_tree.ipynb #b2370ff9
+# %% ../../nbs/trees/svg_tree.ipynb #a913405a
 MOST_PAIRS = 100
 
 _STYLE = Markup("""<style>
@@ -62,6 +61,7 @@ _STYLE = Markup("""<style>
 .mc-tree .mc-layer { min-width: 6.2em }
 </style>""")
 
+# %% ../../nbs/trees/svg_tree.ipynb #615b02c3
 _tree = template("""{{ style }}<div class="mc-tree" role="group" aria-label="concept tree">
 {% for row in rows %}
 <{{ tag }} class="mc-branch" data-index="{{ row.index }}" data-pair="{{ row.pair }}" data-layer="{{ row.layer }}"\
@@ -78,7 +78,7 @@ aria-pressed="{{ (row.index == selected) | lower }}"{% endif %}>
 <circle cx="{{ row.x }}%" cy="50%" r="4.5" {% if row.layer is none %}fill="white"{% endif %}/></g>
 {% if row.count %}<text x="{{ row.left }}%" y="50%" dx="-10" text-anchor="end">n = {{ row.count }}</text>{% endif %}
 </svg></span>
-<span class="mc-words"><span class="mc-layer mc-muted">{{ row.layer | layer_name(unbranched) }}</span>
+<span class="mc-words"><span class="mc-layer mc-muted">{{ row.name }}</span>
 <span class="mc-pair"><bdi><u>{{ row.word }}</u>{{ row.rest }}</bdi>\
 {% if row.sign %}&nbsp;{{ row.sign }}{% endif %}</span>
 {% if row.more %}<span class="mc-more mc-muted">{{ row.more }}</span>{% endif %}</span></{{ tag }}>
@@ -88,15 +88,35 @@ aria-pressed="{{ (row.index == selected) | lower }}"{% endif %}>
 <text class="mc-muted" x="50%" y="26">layer</text></svg></span></div></div>
 {% if notes %}<p class="mc-muted">{% for note in notes %}{{ note }}<br>{% endfor %}</p>{% endif %}""")
 
+# %% ../../nbs/trees/svg_tree.ipynb #62492ac4
+def _rows(tree: Branches, x: Scale, spans: Sequence[Range | None]) -> Iterator[dict[str, Any]]:
+    def place(layer: int | None) -> float:
+        return 100 if layer is None else x(layer)
 
+    pairs, names = tree.pairs, tree.whole_names
+    before, remaining = 0.0, len(pairs)
+    for layer, indices in branches(tree).items():
+        for index in indices:
+            word = printable(tree.swaps[index].word)
+            word = word if names[index].startswith(word) else ""
+            span = [place(end) for end in spans[index] or ()]
+            yield (
+                {"index": index, "pair": pairs[index], "word": word, "rest": names[index][len(word) :]}
+                | {"layer": layer, "name": layer_name(layer, tree.no_layer), "count": index == indices[0] and remaining}
+                | {"x": place(layer), "before": before, "span": span, "left": min([place(layer), *span])}
+            )
+            before = place(layer)
+        remaining -= len(indices)
+
+# %% ../../nbs/trees/svg_tree.ipynb #b2370ff9
 def tree_markup(
-    tree: "ConceptTree",
+    tree: Branches,
     selected: int | None = None,
     links: bool = False,
     *,
     signs: Sequence[str] | None = None,
     more: Sequence[str] | None = None,
-    spans: Sequence[tuple[int | None, int | None] | None] | None = None,
+    spans: Sequence[Range | None] | None = None,
     notes: Sequence[str] | None = None,
 ) -> Markup:
     """With `selected` the rows are buttons, and that pair's is pressed. With `links` each leads to `#pair-<index>`.
@@ -104,33 +124,17 @@ def tree_markup(
     Evidence can replace the tree's own `signs`, the words beside each pair (`more`), its band of layers (`spans`, where
     `None` is never), and the `notes`.
     """
-    x, pairs = layer_scale(tree.n_layers, 0, 94), tree.pairs
-    signs, more = caveats(tree)[0] if signs is None else signs, arrivals(tree) if more is None else more
-    if spans is None:
-        spans = list(tree.spans.values()) if tree.scoring.causal else [None] * len(pairs)
-
-    def place(layer: int | None) -> float:
-        return 100 if layer is None else x(layer)
-
-    rows: list[dict[str, object]] = []
-    before = 0.0
-    for layer, indices in branches(tree).items():
-        for index in indices:
-            label, word = printable(pairs[index]), printable(tree.swaps[index].word)
-            cut, span = len(word) if label.startswith(word) else 0, [place(end) for end in spans[index] or ()]
-            rows.append(
-                {"index": index, "pair": pairs[index], "word": label[:cut], "rest": label[cut:], "layer": layer}
-                | {"x": place(layer), "before": before, "span": span, "left": min([place(layer), *span])}
-                | {"sign": signs[index], "more": more[index], "count": index == indices[0] and len(pairs) - len(rows)}
-            )
-            before = place(layer)
+    x = layer_scale(tree.n_layers, 0, 94)
+    marks = caveats(tree)[0] if signs is None else signs
+    labels = tree.details.labels if more is None else more
+    drawn = _rows(tree, x, tree.details.spans if spans is None else spans)
+    rows = [row | {"sign": marks[row["index"]], "more": labels[row["index"]]} for row in drawn]
     return _tree(
         style=_STYLE,
         tag="a" if links else "div" if selected is None else "button",
         rows=rows,
         x=x,
         ticks=x.ticks(6, whole=True),
-        unbranched=tree.scoring.unbranched,
-        notes=tree.notes if notes is None else notes,
+        notes=tree_notes(tree) if notes is None else notes,
         selected=selected,
     )

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import mindcraft_tl as mc
+from mindcraft_tl.base.pairs import PromptPair
 from mindcraft_tl.cli.main import main
-from mindcraft_tl.trees.traces import TextPair
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "north/south", "pilot/goose"]
@@ -149,7 +149,7 @@ def test_the_swapped_word_is_found_inside_a_chat_template(model):
     ],
 )
 def test_where_the_swap_of_two_whole_texts_ends(text, other, word, through):
-    assert text[: -TextPair.compared(text, other, word).after] == through
+    assert text[: -PromptPair.compared(text, other, word).after] == through
 
 
 @pytest.mark.parametrize(

@@ -3,18 +3,16 @@
 import html
 import re
 from dataclasses import replace
-from itertools import product
 from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 import torch
+from markupsafe import Markup
 
 import mindcraft_tl as mc
-from mindcraft_tl.evidence.causal import CausalCheck
-from mindcraft_tl.evidence.controls import Controls
-from mindcraft_tl.trees.summary import summarise
-from mindcraft_tl.trees.traces import Trace
+from mindcraft_tl.trees.checks import Check, Doubt, Marks, call_code, listed
+from mindcraft_tl.trees.methods import Activations
 
 
 def with_scores(tree, curves, distances):
@@ -26,7 +24,7 @@ def with_scores(tree, curves, distances):
     changes = {
         "places": ((-1, -1),) * len(curves),
         "answers": (None,) * len(curves),
-        "trace": Trace(rows, paths[:, :, None]),
+        "measurement": Activations(rows, paths[:, :, None]),
     }
     return replace(tree.rescore(method="raw", tau=0.9), swaps=tree.swaps[: len(curves)], tokens=tokens, **changes)
 
@@ -93,71 +91,75 @@ def llama(tiny_folder):
     return mc.load(tiny_folder("llama"))
 
 
-@pytest.fixture(scope="module")
-def checked(llama):
-    """Verdicts on a tree whose first pair has the tree's own asterisk, under changes that the tests then set."""
-    tree = mc.concept_tree(llama, "a red kite flew up", "red/old kite/bus flew/ran", method="raw")
-    tree = with_scores(tree, [[1, 0.899, 0.5, 0.5], [1, 0.5, 0.5, 0.5], [1, 1, 1, 0.5]], [3, 2, 1])
-    assert list(tree.fragile.values()) == [True, False, False]
-    real = mc.verdicts(llama, mc.concept_tree(llama, tree.text, tree.swaps, method="raw"), n=0)
-
-    def under(*others):
-        layers = {"as built": [1, 1, 3]} | {f"prefix “{n}”": list(each) for n, each in enumerate(others)}
-        variants = replace(real.stability.variants, layers=layers, n_layers=dict.fromkeys(layers, 4))
-        return replace(real, tree=tree, stability=replace(real.stability, tree=tree, variants=variants))
-
-    return under
-
-
 def marks(page):
     rows = re.findall(r'class="mc-branch".*?data-pair="(.*?)".*?class="mc-words">(.*?)</a>', page, re.DOTALL)
     return {pair: " ".join(html.unescape(re.sub("<.*?>", "", words)).split()) for pair, words in rows}
 
 
-def test_a_report_with_no_evidence_says_that_it_is_unchecked(checked, tmp_path):
-    page = checked([1, 1, 3]).tree.report(tmp_path / "a.html").read_text()
+@pytest.fixture(scope="module")
+def edgy(llama):
+    """Its first pair has the tree's own asterisk."""
+    tree = mc.concept_tree(llama, "a red kite flew up", "red/old kite/bus flew/ran", method="raw")
+    return with_scores(tree, [[1, 0.899, 0.5, 0.5], [1, 0.5, 0.5, 0.5], [1, 1, 1, 0.5]], [3, 2, 1])
+
+
+def test_a_report_with_no_evidence_says_that_it_is_unchecked(edgy, tmp_path):
+    page = edgy.report(tmp_path / "a.html").read_text()
     assert page.index("branches are unchecked") < page.index('class="mc-tree"') and "mc.verdicts(model, tree)" in page
     assert ["*" in words for words in marks(page).values()] == [True, False, False]
 
 
-def test_no_mark_contradicts_the_evidence(checked, tmp_path):
-    verdicts = checked([2, 3, 3])
-    page = verdicts.tree.report(tmp_path / "a.html", verdicts).read_text()
-    first, second, third = marks(page).values()
-    assert "firm" in first and "*" not in first + third and second.endswith(f"* {verdicts.verdicts['kite/bus']}, 1–3")
-    assert not re.search("is fragile for|fragile: the layer|>fragile</th>", page)
-    assert "unchecked" not in page and "have no verdicts" not in page
-    assert "The branch is firm for “red/old” and “flew/ran”. It is not firm for “kite/bus”." in page
+class Hunch(Check):
+    """A check that the package has never heard of."""
 
-    page = verdicts.tree.report(tmp_path / "a.html", verdicts.stability).read_text()
-    assert [words.partition(" * ")[2] for words in marks(page).values()] == ["moves 1–2", "moves 1–3", ""]
-    assert "the layer stays for “flew/ran”. It moves for “red/old” (1–2) and “kite/bus” (1–3)." in page
+    settles = frozenset({Doubt.FRAGILE})
+    notes, columns, to_frame, plot = [], {}, None, None
 
-    page = verdicts.tree.report(tmp_path / "a.html", [verdicts, checked([1, 1, None]).stability]).read_text()
-    assert marks(page)["flew/ran"].endswith("* firm; but 3–never under other changes")
-    assert page.count("move “flew/ran” by more than one layer") == 2
+    def __init__(self, tree, judges):
+        self.tree, self.judges, self.to_frame, self.plot = tree, judges, tree.to_frame, tree.plot
 
+    def sentences(self, checks):
+        return [f"One of {len(checks)} hunches favours {listed(self.tree, self.tree.pairs[:1])}."]
 
-def test_the_summary_reads_controls_and_patching(llama, checked):
-    tree = checked([1, 1, 3]).tree
-    others = [dict(zip("abc", layers, strict=True)) for layers in ([2, 3, None], [1, 1, 2], [0, 0, 0])]
-    controls = Controls(tree, dict(zip(tree.pairs, others, strict=True)), {}, 0)
-    carried = torch.tensor([[0, 0.1, 1, 1], [0, 0.6, 1, 1], [float("nan")] * 4])
-    said = summarise(tree, [controls, CausalCheck(tree, torch.ones(3), carried)])
-    assert "branch later than “red/old”. For “kite/bus” and “flew/ran” some control words" in said
-    assert "For “kite/bus” the last token carries at least half" in said and "not that the model uses" not in said
-    assert "For “red/old” the last token carries less than half" in said
+    def marks(self, checks):
+        verdicts = dict.fromkeys(self.tree.pairs, ("likely", "It <feels> so.")) if self.judges else {}
+        labels = ["", f"judges: {self.judges}", ""]
+        return Marks([(1, 1), (1, 3), (3, None)], ["", "!", ""], labels, ["! a hunch"], "All is well.", verdicts)
+
+    def sections(self, checks, said):
+        return [Markup("<h3>Hunch</h3>")]
+
+    def code(self):
+        return call_code("hunch", self.tree, judges=self.judges)
 
 
-def test_every_ordering_is_listed(llama, tmp_path):
-    tree = mc.concept_tree(llama, "a red kite", [("red", f"{n}") for n in range(8)], method="raw")
-    stability = mc.stability(llama, tree, prefixes=[])
-    layers = {"as built": [0, 0, 1, 1, 2, 2, 3, None], "other": [0, 1, 1, 1, 2, 2, 3, None]}
-    stability = replace(stability, variants=replace(stability.variants, layers=layers))
-    page, listed = tree.report(tmp_path / "a.html", stability).read_text(), []
-    for earlier, later in re.findall("<li>(.*?) before (.*?)</li>", page):
-        listed += product(*(re.findall(r"red/\d", side) for side in (earlier, later)))
-    assert sorted(listed) == sorted(stability.orderings) and len(listed) == 23
+def test_any_check_marks_the_tree_and_settles_its_doubts(edgy, tmp_path):
+    page = edgy.report(tmp_path / "a.html", [Hunch(edgy, False), Hunch(edgy, True)]).read_text()
+    assert list(marks(page).values()) == ["layer 1 red/old", "layer 1 kite/bus ! judges: True", "layer 3 flew/ran"]
+    assert page.count("One of 2 hunches favours “red/old”.") == 1 and page.count("<h3>Hunch</h3>") == 2
+    assert '"verdicts">All is well.' in page and "Likely. It &lt;feels&gt; so." in page and "! a hunch" in page
+    assert not re.search("is fragile for|fragile: the layer|>fragile</th>|unchecked|have no verdicts", page)
+    assert "not that the model uses" in page and "mc.hunch(model, tree, judges=True)," in page
+
+
+def test_two_pairs_never_get_one_name(llama):
+    start, end = "a very long phrase that goes on and on " * 2, " and then goes on for as long again" * 2
+    tree = mc.concept_tree(llama, "a red kite", [("red", f"{start}{word}{end}") for word in ("cat", "dog")], "raw")
+    said = with_scores(tree, [[1, 0.5, 0.5], [1, 1, 0.5]], [2, 2]).summary()
+    first, last = re.findall("“(.*?)”", said)
+    assert "cat" in first and "dog" in last and max(len(first), len(last)) <= 44
+
+
+@pytest.mark.parametrize("method", ["stable", "read"])
+def test_the_code_of_a_report_runs_by_itself(gpt2, method, tmp_path, monkeypatch, capsys):
+    answers = {"cold/hot": (" ate", mc.Foil([" left", " ran"]))} if method == "read" else None
+    tree = mc.concept_tree(gpt2, 'The "soup" was cold, so she', "cold/hot soup/tea", method, answers=answers)
+    page = tree.report(tmp_path / "a.html").read_text()
+    loaded, names = [], {}
+    monkeypatch.setattr(mc, "load", lambda name, **options: loaded.append((name, options)) or gpt2)
+    exec(html.unescape(re.search('<pre id="code">(.*?)</pre>', page, re.DOTALL)[1]), names)
+    assert loaded == [("openai-community/gpt2", {"revision": tree.provenance.revision})]
+    assert names["tree"].to_dict() == tree.to_dict() and capsys.readouterr().out == f"{tree.summary()}\n"
 
 
 def test_a_study_with_no_usable_row_reports_why(llama, tmp_path):
