@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MAX_SUGGESTED', 'choose_llm', 'suggest_pairs']
 
-# %% ../../nbs/discover/suggest.ipynb #a34ef097
+# %% ../../nbs/discover/suggest.ipynb #56131f7b
+import sys
 from typing import Any
 
 from ..base.checks import whole_number
@@ -15,7 +16,7 @@ from ..base.text import printable
 from .endpoint import Endpoint, client_for
 from .llm import Ask, suggest_with_llm
 from .local import suggest_locally
-from ..model import Model, check_model, tokenize
+from ..model import Model, Setup
 
 # %% ../../nbs/discover/suggest.ipynb #e376dafa
 def choose_llm(llm: Any, llm_model: str | None) -> Ask | None:
@@ -24,7 +25,7 @@ def choose_llm(llm: Any, llm_model: str | None) -> Ask | None:
         raise TypeError(f"llm_model is the name of a model, not {llm_model!r}.")
     if isinstance(llm, str):
         return Endpoint(client_for(llm), llm_model)
-    if any(base.__name__ == "OpenAI" for base in type(llm).__mro__) and hasattr(llm, "base_url"):
+    if (openai := sys.modules.get("openai")) and isinstance(llm, openai.OpenAI):  # whoever has a client imported it
         return Endpoint(llm, llm_model)
     if llm is not None and not callable(llm):
         raise TypeError(f"llm is a URL, an openai.OpenAI client or a function of a prompt, not {type(llm).__name__}.")
@@ -37,9 +38,9 @@ def choose_llm(llm: Any, llm_model: str | None) -> Ask | None:
 MAX_SUGGESTED = 50
 
 
-def _usable(model: Model, text: Prompt, swap: Swap) -> bool:
+def _usable(setup: Setup, text: Prompt, swap: Swap) -> bool:
     try:
-        original, changed = tokenize(model, [text, swap.apply(text)])
+        original, changed = setup.tokens([text, swap.apply(text)])
     except ValueError:  # the replacement takes the text past the context window
         return False
     return original != changed
@@ -54,12 +55,14 @@ def suggest_pairs(
     OpenAI-compatible endpoint, an `openai.OpenAI` client, or a function from a prompt to a reply. `llm_model` names
     the model on an endpoint that has several.
     """
-    check_model(model)
-    text, n, ask = check_prompt(text), whole_number("n", n, 1, MAX_SUGGESTED), choose_llm(llm, llm_model)
-    tokenize(model, [text])
+    setup = Setup(model)
+    text = check_prompt(text)
+    n = whole_number("n", n, 1, MAX_SUGGESTED)
+    ask = choose_llm(llm, llm_model)
+    setup.tokens([text])
     written = "\n".join(str(text)[start:end] for start, end in contents(text))
     suggested = suggest_locally(written, n) if ask is None else suggest_with_llm(ask, written, n)
-    swaps = [swap for swap in suggested if _usable(model, text, swap)]
+    swaps = [swap for swap in suggested if _usable(setup, text, swap)]
     if not swaps:
         raise ValueError(
             f"Found nothing to swap in {printable(written, 40)!r}. Give the pairs yourself, such as 'cat/dog'. "

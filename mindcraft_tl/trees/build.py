@@ -7,7 +7,7 @@ __all__ = ['TreeAnswers', 'MAX_TOKENS', 'answers_by_pair', 'check_size', 'encode
            'concept_tree']
 
 # %% ../../nbs/trees/build.ipynb #27bfebe7
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from heapq import nlargest
 from typing import Any, TypeAlias
@@ -15,10 +15,12 @@ from typing import Any, TypeAlias
 from ..base.answers import Answers, AnswersLike, check_answers
 from ..base.conversations import Prompt, PromptLike, check_prompt
 from ..base.pairs import PromptPair
+from ..base.records import Bos, Chat
 from ..base.swaps import Pairs, Swap, counterfactuals, find_pair, name_pairs, parse_pairs
 from ..base.text import in_words
 from ..discover.suggest import suggest_pairs
-from ..model import Hook, Model, Setup, provenance, spacing_problems
+from ..model import Model, Setup, spacing_problems
+from ..model.anatomy.hooks import Hooks
 from .choosing import choose_method, held_k
 from .methods import NAMED, Method
 from .methods.activations import places_of
@@ -104,7 +106,7 @@ def grow_tree(
         tokens=tokens,
         places=tuple(places_of(setup, pair, method.at) for pair in pairs),
         run=setup.run(tokens),
-        provenance=provenance(setup.model),
+        provenance=setup.provenance,
         scoring=method,
         measurement=measurement,
         k=held_k(method, k),
@@ -135,9 +137,9 @@ def concept_tree(
     method: str | Method = "paper",
     k: int | None = None,
     tau: float | None = None,
-    prepend_bos: bool | None = None,
-    chat: bool = False,
-    fwd_hooks: Iterable[Hook] = (),
+    prepend_bos: Bos = None,
+    chat: Chat = False,
+    fwd_hooks: Hooks = (),
     *,
     answers: TreeAnswers = None,
 ) -> ConceptTree:

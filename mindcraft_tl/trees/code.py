@@ -42,7 +42,8 @@ def _scoring(tree: Branches, method: str) -> str:
 
 # %% ../../nbs/trees/code.ipynb #946d7928
 def _running(tree: Branches, fwd_hooks: bool) -> str:
-    start = "chat=True" if tree.run.chat else f"prepend_bos={tree.run.prepend_bos}"
+    name = "chat" if tree.run.chat else "prepend_bos"
+    start = f"{name}={tree.run.options[name]!r}"
     return f"{start}, fwd_hooks=fwd_hooks" if fwd_hooks else start
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ..base.conversations import PromptLike, check_prompts
 from ..base.progress import progress_bar
+from ..base.records import Bos, Chat
 from mindcraft_tl.model import (
     VALUE,
-    Hook,
     Model,
     Setup,
     Spectrum,
@@ -24,9 +24,9 @@ from mindcraft_tl.model import (
     check_readable,
     layer_spectra,
     read,
-    shape_of,
     warn_if_processed,
 )
+from ..model.anatomy.hooks import Hooks
 
 # %% ../../nbs/trees/paths.ipynb #75328011
 def project(values: Float[Tensor, "text *head d_value"], spectrum: Spectrum) -> Float[Tensor, "text *head component"]:
@@ -41,14 +41,14 @@ def check_values(model: Model) -> None:
     warn_if_processed(model)
 
 # %% ../../nbs/trees/paths.ipynb #3c2c5771
-def paths_of(model: Model, values: Float[Tensor, "text layer kv_head d_head"]) -> tuple[Tensor, Tensor]:
+def paths_of(setup: Setup, values: Float[Tensor, "text layer kv_head d_head"]) -> tuple[Tensor, Tensor]:
     """The paths of whole layers, and those of each head on its own spectrum."""
-    shape, layers = shape_of(model), attention_layers(model)
+    shape, layers = setup.shape, attention_layers(setup.model)
     paths = values.new_full((*values.shape[:2], shape.rank), torch.nan)
     head_paths = values.new_full((*values.shape[:3], min(shape.d_head, shape.d_model)), torch.nan)
     with progress_bar("Decomposing W_V", len(layers), "layer") as bar:
         for layer in layers:
-            whole, heads = layer_spectra(model, layer)
+            whole, heads = layer_spectra(setup.model, layer)
             paths[:, layer] = project(values[:, layer].flatten(1), whole)
             head_paths[:, layer] = project(values[:, layer], heads)
             bar.update()
@@ -59,9 +59,9 @@ def concept_paths(
     model: Model,
     texts: PromptLike | Iterable[PromptLike],
     *,
-    prepend_bos: bool | None = None,
-    chat: bool = False,
-    fwd_hooks: Iterable[Hook] = (),
+    prepend_bos: Bos = None,
+    chat: Chat = False,
+    fwd_hooks: Hooks = (),
 ) -> Float[Tensor, "text layer component"]:
     """The Concept Path of each text at each layer, strongest singular direction first."""
     setup = Setup(model, prepend_bos, chat, fwd_hooks)
@@ -69,4 +69,4 @@ def concept_paths(
     if not prompts:
         raise ValueError("No texts were given. Pass at least one.")
     check_values(model)
-    return paths_of(model, *read(setup, prompts, [VALUE]))[0]
+    return paths_of(setup, *read(setup, prompts, [VALUE]))[0]

@@ -6,12 +6,14 @@
 __all__ = ['NAMED', 'Activations', 'CAUSAL', 'Effects', 'Measurement', 'Method', 'PRESETS', 'READ', 'Read', 'read_activations']
 
 # %% ../../../nbs/trees/methods/index.ipynb #cff3aac8
-from .activations import Activations, read_activations  # noqa: F401
+from .activations import Activations as Activations
+from .activations import read_activations as read_activations
 from .causal import CAUSAL
-from .effects import Effects  # noqa: F401
-from .measurement import Measurement  # noqa: F401
+from .effects import Effects as Effects
+from .measurement import Measurement as Measurement
 from .method import PRESETS, Method
-from .read import READ, Read  # noqa: F401
+from .read import READ
+from .read import Read as Read
 
 NAMED: dict[str, Method] = PRESETS | {method.name: method for method in (READ, CAUSAL)}
 

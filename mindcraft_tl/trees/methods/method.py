@@ -60,7 +60,7 @@ class Measuring(Settings):
             return read_activations(setup, pairs, self.site, self.at)
         check_values(setup.model)
         values = read_activations(setup, pairs, VALUE, self.at)
-        return Activations(values.rows, values.activations, *paths_of(setup.model, values.activations))
+        return Activations(values.rows, values.activations, *paths_of(setup, values.activations))
 
     def restore(self, tensors: Mapping[str, Tensor]) -> Measurement:
         """The measurement that gave these `tensors()`."""
