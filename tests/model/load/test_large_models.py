@@ -156,6 +156,7 @@ def with_room_for(model, tokens, monkeypatch, error=torch.OutOfMemoryError):
         return forward(x)
 
     monkeypatch.setitem(vars(mlp), "forward", limited)
+    monkeypatch.setattr("mindcraft_tl.model.engine.setup.wrappers_among", lambda modules: {})  # or it would be a hook
     monkeypatch.setattr("gc.collect", lambda: 0)  # a second each time, late in a session
     return sizes
 
