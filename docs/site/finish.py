@@ -1,5 +1,7 @@
 """What Quarto leaves undone in the built site. It runs this after each render: python docs/site/finish.py [_site]"""
 
+import html
+import json
 import os
 import re
 import shutil
@@ -40,8 +42,21 @@ def with_downloads(page: str, notebook: Path, folder: Path) -> str:
     return page if line in page else page.replace("</h1>", f"</h1>{line}", 1)
 
 
+def name_sections(site: Path) -> None:
+    """Quarto leaves the sections of a page with no front matter unnamed in the search index."""
+    entries = json.loads((index := site / "search.json").read_text(encoding="utf-8"))
+    for entry in entries:
+        file, _, anchor = entry["href"].partition("#")
+        if anchor and not entry["section"]:
+            page = (site / file).read_text(encoding="utf-8")
+            heading = re.search(rf'<h2[^>]*data-anchor-id="{re.escape(anchor)}"[^>]*>(.*?)</h2>', page, re.DOTALL)
+            entry["section"] = html.unescape(re.sub(r"<[^>]*>", "", heading[1])) if heading else ""
+    index.write_text(json.dumps(entries), encoding="utf-8")
+
+
 def finish(site: Path) -> None:
     shutil.copy(Path(__file__).with_name("search.js"), site / "site_libs")
+    name_sections(site)
     for path in site.rglob("*.html"):
         page = searching(offline(titled(path.read_text(encoding="utf-8"))))
         if (notebook := (ROOT / path.relative_to(site)).with_suffix(".ipynb")).exists():

@@ -9,6 +9,7 @@ __all__ = ['SHARES', 'PROBABILITIES', 'Shades', 'centred', 'heat_map', 'head_map
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -24,7 +25,12 @@ from .canvas import Page, layer_axis
 from .fonts import drawable, ems, points
 from .palette import INK
 
-# %% ../../nbs/show/heat_map.ipynb #b5fb0b9c
+# %% ../../nbs/show/heat_map.ipynb #335275d4
+@cache
+def _colour_map(name: str) -> Colormap:
+    return colormaps[name].with_extremes(bad="#dddddd")
+
+
 @dataclass(frozen=True)
 class Shades:
     """The matplotlib colour map `name`, from `low` to `high`."""
@@ -35,7 +41,7 @@ class Shades:
 
     @property
     def colours(self) -> Colormap:
-        return colormaps[self.name].with_extremes(bad="#dddddd")
+        return _colour_map(self.name)
 
     def colour(self, value: float) -> str:
         return to_hex(self.colours((float(value) - self.low) / ((self.high - self.low) or 1)))

@@ -89,7 +89,7 @@ STYLE = Markup("""<style>
 
 # %% ../../nbs/show/markup.ipynb #e841c65e
 with_fallback = template("""<div class="mc mathjax_ignore tex2jax_ignore"><style>
-.mc-styled { display: block !important } .mc-bare { display: none !important }</style>\
+style + .mc-styled { display: block !important } style + .mc-styled + .mc-bare { display: none }</style>\
 <div class="mc-styled" hidden style="display: none">{{ drawing }}</div><div class="mc-bare">{{ bare }}</div></div>""")
 
 

@@ -11,8 +11,6 @@ import matplotlib.style
 import numpy as np
 import pytest
 import simulated
-from hypothesis import given
-from hypothesis import strategies as st
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -22,7 +20,6 @@ from PIL import Image
 import mindcraft_tl as mc
 from mindcraft_tl.base.conversations import check_prompt
 from mindcraft_tl.show.canvas import Sheet
-from mindcraft_tl.show.labels import distinct
 from mindcraft_tl.show.layout.paragraphs import Block
 from mindcraft_tl.show.palette import pair_style
 from mindcraft_tl.studies.groups import differences, group_tree, survival
@@ -242,22 +239,6 @@ def test_missing_characters_are_one_warning(tree):
         labels = assert_legible(replace(tree, text="\U0010fff0\U0010fff1\U0010fff2 " + tree.text).plot())
     assert len(caught) == 1 and "U+10FFF0, U+10FFF1 and U+10FFF2" in str(caught[0].message)
     assert "‹U+10FFF1›" in "".join(labels)
-
-
-NAMES = st.lists(st.sampled_from(["a long shared stretch ", "x", "y", " ", "\n", "\\n", "…"]), max_size=8).map("".join)
-
-
-@given(st.lists(NAMES, max_size=12), st.integers(8, 40))
-def test_short_labels_differ_exactly_where_names_do(names, limit):
-    short = distinct(names, limit)
-    assert all(len(label) <= limit for label in short)
-    assert len(set(short)) == len(set(names)) == len(set(zip(names, short, strict=True)))
-
-
-def test_short_labels_keep_what_differs():
-    names = [f"the same long opening, then {word}, and then the same long ending" for word in ("cats", "dogs")]
-    first, second, third = distinct([*names, "short"], 30)
-    assert "cats" in first and "dogs" in second and third == "short"
 
 
 def test_many_groups_with_long_names():

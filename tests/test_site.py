@@ -1,0 +1,49 @@
+"""What we add to the site that Quarto builds: its search, titles and downloads, and that it calls no other host."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+from browsing import Tab
+
+ROOT = Path(__file__).parents[1]
+SITE = ROOT / "docs" / "site"
+PAGE = """<title>study – mindcraft_tl</title><script src="../../site_libs/quarto-search/fuse.min.js"></script>
+<script src="https://cdn.example/require.js" crossorigin="anonymous"></script>
+<h1>A <code>study</code></h1><h2 class="anchored" data-anchor-id="run">Run &amp; resume</h2>"""
+
+
+def test_a_built_page_gets_its_title_its_files_and_no_cdn(tmp_path):
+    finish, links = runpy.run_path(SITE / "finish.py")["finish"], runpy.run_path(SITE / "links.py")
+    (page := tmp_path / "nbs/tutorials/study.html").parent.mkdir(parents=True)
+    page.write_text(PAGE)
+    (tmp_path / "site_libs").mkdir()
+    (tmp_path / "search.json").write_text(json.dumps([{"href": "nbs/tutorials/study.html#run", "section": ""}]))
+    assert len(list(links["outside_requests"](tmp_path))) == 1
+    finish(tmp_path)
+    finish(tmp_path)
+    assert not [*links["outside_requests"](tmp_path), *links["broken_links"](tmp_path)]
+    assert "<title>A study – mindcraft_tl</title>" in page.read_text() and "site_libs/search.js" in page.read_text()
+    assert re.findall("download>(.*?)<", page.read_text())[:2] == ["study.ipynb", "nouns.csv"]
+    assert page.read_text().count("To run it") == 1
+    assert json.loads((tmp_path / "search.json").read_text())[0]["section"] == "Run & resume"
+
+
+def test_search_finds_words_in_any_order_and_form(browser):
+    entries = [
+        {"title": "Toolkit", "crumbs": ["Start", "Install"], "section": "", "text": "What it is. pip install it."},
+        {"title": "Figures", "section": "Fonts", "text": "Install a font. Any installed font is used, so install one."},
+        {"title": "Studies", "section": "Resuming", "text": "The same call goes on."},
+        {"title": "Reports", "section": "", "text": "One file of HTML, for a study or a tree."},
+    ]
+    tab = Tab(browser)
+    tab.page.add_script_tag(path=SITE / "search.js")
+    search = """([entries, query]) => {
+        const index = new Fuse();
+        entries.forEach(entry => index.add(entry));
+        return index.search(query).map(({item}) => item.title);
+    }"""
+    expected = {"install": ["Toolkit", "Figures"], "resume study": ["Studies"], "html report": ["Reports"], "?": []}
+    assert {query: tab.page.evaluate(search, [entries, query]) for query in expected} == expected
+    tab.page.close()
