@@ -108,7 +108,17 @@ def _one_pass(
     }
     gate = _Gate(streams, size, min(trial.entry for trial in trials.values()) if streams else 0, fetched)
     hooks = patch_hooks(placed, transfer)
-    return Pass(list(trials), [trie.tokens], places, trie, edits=hooks, gate=gate, skip=gate.skip, needed=needed)
+    return Pass(
+        list(trials),
+        [trie.tokens],
+        places,
+        trie,
+        taps=hooks,
+        gate=gate,
+        skip=gate.skip,
+        needed=needed,
+        transfer=transfer,
+    )
 
 # %% ../../../nbs/model/engine/branches.ipynb #7aeb54ab
 def _runs(sizes: Mapping[int, int], room: int) -> Iterator[list[int]]:

@@ -79,7 +79,7 @@ def _one_pass(
         places.append([(0, path[pos]) for pos in trial.places])
         needed += [(_entry(trial) if node >= gate.size else 0, node) for _, node in places[-1]]
     edits = overwriting(changes)
-    return Pass(list(trials), [trie.tokens], places, trie, edits=edits, gate=gate, skip=gate.skip, needed=needed)
+    return Pass(list(trials), [trie.tokens], places, trie, taps=edits, gate=gate, skip=gate.skip, needed=needed)
 
 # %% ../../../nbs/model/engine/branching.ipynb #73ba373e
 def _runs(sizes: Mapping[int, int], room: int) -> Iterator[list[int]]:

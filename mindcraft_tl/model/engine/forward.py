@@ -5,28 +5,31 @@
 # %% auto #0
 __all__ = ['LOGITS', 'run_pass']
 
-# %% ../../../nbs/model/engine/forward.ipynb #bc40d20c
-from collections.abc import Callable, Mapping, Sequence
+# %% ../../../nbs/model/engine/forward.ipynb #e8be83c5
+import random
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...base.records import HookMark
-from ..anatomy.architecture import Model, device_of, dtype_of, is_bridge
-from ..anatomy.hooks import must_fire, sketch_change
-from ..anatomy.sites import PATTERN, by_token, hook_name, sees_only_input
-from .layouts import position_tables
-from .lock import Visit
-from .masks import hidden_keys, mask_block, mask_scores
-from .packing import Trie
+from ..anatomy.architecture import device_of
+from ..anatomy.sites import PATTERN, by_token
+from .model_pass import run_on_model
 from .passes import Pass
 from .setup import Setup
-from .sparse_attention import attend_sparsely
+from .twin_pass import run_on_twin
 from .twins import Tap, Twin
+
+# %% ../../../nbs/model/engine/forward.ipynb #25d00be8
+def _twin_for(setup: Setup, one: Pass, names: Sequence[str]) -> Twin | None:
+    if not setup.twinned or any(one.cuts):
+        return None
+    twin = one.twin() if one.twin else Twin(setup.model)
+    return twin if all(setup.points.get(name) in twin.ports for name in (*names, *dict(one.taps))) else None
 
 # %% ../../../nbs/model/engine/forward.ipynb #33da7e25
 LOGITS = "logits"  # may be asked for like a hook's name
@@ -35,160 +38,46 @@ LOGITS = "logits"  # may be asked for like a hook's name
 class _AllRead(Exception):
     """Ends a forward pass early."""
 
-# %% ../../../nbs/model/engine/forward.ipynb #4b779783
-def _hf_options(model: Model, one: Pass) -> dict[str, Any]:
-    options = {"use_cache": False} if one.past is None else {"past_key_values": one.past}
-    if one.trie is None:
-        return options
-    device, dtype, count = device_of(model), dtype_of(model), len(one.tokens[0])
-    hidden = ~one.trie.visible()[-count:].to(device)
-    mask = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min)[None, None]
-    return options | {
-        "attention_mask": mask,
-        "position_ids": torch.tensor([one.trie.positions[-count:]], device=device),
-    }
 
-# %% ../../../nbs/model/engine/forward.ipynb #aa4d6b68
-def _fit_to_trie(setup: Setup, twin: Twin, trie: Trie) -> None:
-    hidden = ~trie.visible().to(device_of(setup.model))
-
-    def hide(scores: Float[Tensor, "batch head query key"]) -> Tensor:
-        return scores.masked_fill(hidden[: scores.shape[2], : scores.shape[3]].to(scores.device), -torch.inf)
-
-    for name, table in position_tables(setup.model).items():
-        owner, _, attribute = name.rpartition(".")
-        vars(twin.root.get_submodule(owner))[attribute] = table[trie.positions]
-    for layer in range(setup.shape.n_layers):
-        twin.tap(setup.points[hook_name(layer, "attn.hook_attn_scores")], hide)
-
-# %% ../../../nbs/model/engine/forward.ipynb #44442ac8
-def _first_nodes(argument: Any, count: int) -> Any:
-    if isinstance(argument, tuple):
-        return tuple(_first_nodes(each, count) for each in argument)
-    if not isinstance(argument, Tensor) or argument.ndim < 2:
-        return argument
-    return argument[..., :count, :count] if argument.ndim == 4 else argument[:, :count]
-
-# %% ../../../nbs/model/engine/forward.ipynb #a5f46353
-def _install_gate(blocks: Sequence[Any], gate: Callable[[int, Tensor], Tensor], guarded: Callable[[Any], Any]) -> None:
-    def enter(layer: int, block: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        resid = gate(layer, args[0])
-        count = resid.shape[1]
-        return (resid, *_first_nodes(args[1:], count)), {key: _first_nodes(each, count) for key, each in kwargs.items()}
-
-    def leave(block: object, args: object, output: Any) -> Any:
-        if isinstance(output, Tensor):
-            return gate(len(blocks), output)
-        return gate(len(blocks), output[0]), *output[1:]
-
-    for layer, block in enumerate(blocks):
-        block.register_forward_pre_hook(guarded(partial(enter, layer)), with_kwargs=True)
-    blocks[-1].register_forward_hook(guarded(leave))
-
-# %% ../../../nbs/model/engine/forward.ipynb #d7f24f97
-def _prune(twin: Twin, names: Sequence[str], rows: tuple[Tensor, Tensor]) -> None:
-    parts = [name.split(".", 2) for name in names]
-    depths = [
-        (int(part[1]), not sees_only_input(part[2])) if part[0] == "blocks" else (len(twin.blocks) - 1, True)
-        for part in parts
-    ]
-    layer, inside = max(depths)
-    if not inside:
-        twin.prune(layer, ["attn.q", "attn.k", "attn.v"], rows)
-    if inside or layer:
-        twin.prune(layer if inside else layer - 1, ["attn.q", "attn.o", "mlp"], rows)
-
-# %% ../../../nbs/model/engine/forward.ipynb #5184c35f
-def _run_twin(setup: Setup, twin: Twin, one: Pass, tokens: Tensor, readers: Mapping[str, Tap]) -> None:
-    if one.trie is not None and not is_bridge(setup.model):
-        _fit_to_trie(setup, twin, one.trie)
-    for name, tap in (*one.edits, *readers.items()):
-        twin.tap(setup.points[name], tap)
-    if one.gate is None:
-        _prune(twin, list(readers), one.where)
-    else:
-        twin.skip(one.skip)
-        attend_sparsely(twin, tokens.device)
-        _install_gate(twin.blocks, one.gate, lambda hook: hook)
-        nodes = sorted({node for first, node in one.needed if first < len(twin.blocks)})
-        rows = torch.tensor([[0] * len(nodes), nodes], dtype=torch.long, device="cpu")
-        twin.prune(len(twin.blocks) - 1, ["attn.q", "attn.o", "mlp"], (rows[0], rows[1]))
-    twin.root(tokens, **_hf_options(setup.model, one) if is_bridge(setup.model) else {})
-
-# %% ../../../nbs/model/engine/forward.ipynb #25a2d89f
-def _marking(setup: Setup, visit: Visit, marks: dict[str, HookMark]) -> list[tuple[str, Tap]]:
-    inputs: dict[str, Any] = {}
-
-    def before(name: str, point: Any, args: tuple[Any, ...]) -> None:
-        if isinstance(args[0], Tensor):
-            inputs[name] = (point.hook_conversion.convert(args[0]) if point.hook_conversion else args[0]).clone()
-
-    def after(name: str, activation: Tensor) -> None:
-        if name in inputs:
-            marks[name] = HookMark(name, sketch_change(inputs.pop(name), activation))
-
-    names = [name for name in setup.watched.values() if name in setup.points]
-    for name in names:
-        setup.points[name].register_forward_pre_hook(visit.guarded(partial(before, name)))
-    return [(name, partial(after, name)) for name in names]
-
-# %% ../../../nbs/model/engine/forward.ipynb #c6b9b254
-def _cutting(setup: Setup, visit: Visit, one: Pass) -> list[tuple[str, Tap]]:
-    model, taps = setup.model, list[tuple[str, Tap]]()
-    for layer, block in enumerate(model.blocks if any(one.cuts) else ()):
-        if (hidden := hidden_keys(one.cuts, layer, setup.shape.n_heads, len(one.tokens[0]))) is None:
-            continue
-        if is_bridge(model):
-            masking = visit.guarded(partial(mask_block, model.cfg.model_name, hidden))
-            block.register_forward_pre_hook(masking, with_kwargs=True)
-        else:
-            taps.append((hook_name(layer, "attn.hook_attn_scores"), partial(mask_scores, hidden)))
-    return taps
-
-# %% ../../../nbs/model/engine/forward.ipynb #aa7a0e0c
-def _run_model(setup: Setup, visit: Visit, one: Pass, tokens: Tensor, readers: Mapping[str, Tap]) -> Any:
-    def as_hook(tap: Tap) -> Callable[..., Any]:
-        return lambda activation, hook: tap(activation)
-
-    model, marks = setup.model, dict[str, HookMark]()
-    taps = [*([] if setup.marks else _marking(setup, visit, marks)), *one.edits, *readers.items()]
-    taps = [*_cutting(setup, visit, one), *taps]
-    if one.gate is not None:
-        _install_gate(model.blocks, one.gate, visit.guarded)
-    # Without a mask, a HookedTransformer that pads on the left would guess the padding from the tokens.
-    options = _hf_options(model, one) if is_bridge(model) else {"attention_mask": torch.ones_like(tokens)}
-    with must_fire(setup.hooks) as theirs:
-        ours = [(name, as_hook(tap)) for name, tap in taps]
-        with model.hooks(fwd_hooks=[(name, visit.guarded(hook)) for name, hook in (*theirs, *ours)]):
-            logits = model(tokens, **options)
-    if not setup.marks:
-        setup.marks += [*marks.values(), *(HookMark(name) for name in setup.watched.values() if name not in marks)]
-    return logits
-
-# %% ../../../nbs/model/engine/forward.ipynb #53b8100a
-def run_pass(setup: Setup, one: Pass, names: Sequence[str]) -> dict[str, Float[Tensor, "place ..."]]:
-    """The activation at each named hook point, at the places of the pass. Call it inside `take_turn`."""
-    tokens, seen = torch.tensor(one.tokens, device=device_of(setup.model)), dict[str, Tensor]()
+def _run_once(setup: Setup, one: Pass, names: Sequence[str]) -> dict[str, Tensor]:
+    tokens, seen = one.transfer.indices(one.tokens)(device_of(setup.model)), dict[str, Tensor]()
 
     def keep(name: str, activation: Tensor) -> None:
-        seen[name] = by_token(activation, name, len(tokens), tokens.shape[1])[one.where]
+        seen[name] = by_token(activation, name, *tokens.shape)[one.where(activation.device).unbind()]
         if not setup.hooked and len(seen) == len(names):
             raise _AllRead
 
     readers: dict[str, Tap] = {name: partial(keep, name) for name in names if name != LOGITS}
-    twin = Twin(setup.model) if setup.twinned and not any(one.cuts) else None
     rounding = (
         torch.autocast(tokens.device.type, torch.bfloat16, cache_enabled=False) if setup.rounded else nullcontext()
     )
     with suppress(_AllRead), rounding:
-        if twin and all(setup.points.get(name) in twin.ports for name in (*names, *dict(one.edits))):
-            _run_twin(setup, twin, one, tokens, readers)
-        else:
-            visit = Visit(setup.model)
-            logits = visit.run(partial(_run_model, setup, visit, one, tokens, readers))
-            if LOGITS in names:
-                keep(LOGITS, logits)
+        if twin := _twin_for(setup, one, names):
+            run_on_twin(setup, twin, one, tokens, readers)
+        elif (logits := run_on_model(setup, one, tokens, readers)) is not None and LOGITS in names:
+            keep(LOGITS, logits)
+    return seen
+
+# %% ../../../nbs/model/engine/forward.ipynb #520b8fee
+def _random_states(device: torch.device) -> object:
+    on_device = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    _, keys, *place = np.random.get_state()
+    return random.getstate(), list(keys), place, torch.get_rng_state().tolist(), on_device
+
+# %% ../../../nbs/model/engine/forward.ipynb #53b8100a
+def run_pass(setup: Setup, one: Pass, names: Sequence[str]) -> dict[str, Float[Tensor, "place ..."]]:
+    """The activation at each named hook point, at the places of the pass. Call it inside `take_turn`."""
+    states = _random_states(device_of(setup.model)) if setup.hooked and not setup.marks else None
+    seen = _run_once(setup, one, names)
     for name in (name for name in names if name not in seen):
         remedy = "Load the model with eager attention" if name.endswith(PATTERN) else "Choose another site"
         raise ValueError(f"{name} never fired on this model. {remedy}, or turn on a setting such as use_attn_result.")
+    if states is not None and states != _random_states(device_of(setup.model)):
+        again = _run_once(setup, one, names)
+        if not all(torch.allclose(seen[name], again[name], 1e-3, 1e-5, equal_nan=True) for name in names):
+            setup.marks.clear()
+            raise ValueError(
+                "A hook draws new random numbers in every run, so runs cannot be compared. Draw the noise once, "
+                "outside the hook, or from a generator that the hook seeds."
+            )
     return seen

@@ -8,6 +8,7 @@ __all__ = ['ways_out', 'check_fits', 'run_passes']
 # %% ../../../nbs/model/engine/memory.ipynb #ec17da40
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ...base.tokens import Tokens
 from ..anatomy.architecture import Model, device_of
 from . import layouts
 from .passes import Pass
+from .twins import Twin
 
 # %% ../../../nbs/model/engine/memory.ipynb #34522d88
 def ways_out(dtype: torch.dtype) -> str:
@@ -48,11 +50,12 @@ def run_passes(
     """Call `run` on passes that between them hold each prompt once. `plan` takes indices and a budget."""
     from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
-    left, budget = dict(enumerate(prompts)), layouts.TOKEN_BUDGET
+    left, budget = dict(enumerate(prompts)), layouts.token_budget(model)
+    twin = cache(partial(Twin, model))
     while left:
         indices = list(left)
         for one in plan(indices, budget):
-            one = replace(one, members=[indices[member] for member in one.members])
+            one = replace(one, members=[indices[member] for member in one.members], twin=twin)
             try:
                 run(one)
             except RuntimeError as error:

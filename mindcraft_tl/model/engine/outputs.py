@@ -19,7 +19,7 @@ from ..anatomy.architecture import Model, device_of, dtype_of, is_bridge
 from ..anatomy.hooks import has_global_hooks, hooked_modules
 from ..anatomy.sites import FINAL_STATE
 from .forward import LOGITS
-from .lock import take_turn
+from .lock import in_full_precision, take_turn
 from .matmul import product
 from .setup import Setup
 
@@ -71,7 +71,7 @@ def directions(model: Model, weights: Float[Tensor, "sum d_vocab"]) -> Float[Ten
         weights = weights.to(torch.promote_types(weight.dtype, torch.float32)).to(weight.device)
         weights = weights.masked_fill(weights.abs() < 1e-30, 0)  # denormal numbers are slow
         parts = weights.split(len(weight) if weight.itemsize > 2 else SLICE, dim=1)
-        total = torch.stack([some @ part for some, part in zip(parts, _slices(weight), strict=True)]).sum(0)
+        total = in_full_precision(lambda: torch.stack([*map(torch.mm, parts, _slices(weight))]).sum(0))
         offsets = weights.new_zeros(len(weights)) if bias is None else weights @ bias.to(weights)
     return torch.cat([total, offsets[:, None]], dim=1).cpu().double()
 
@@ -116,7 +116,7 @@ class Outputs:
         states = self.rows.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
             offsets = torch.cat([states[:1], states - states[:1]])
-            parts = [product(offsets, part) for part in _slices(weight)]
+            parts = in_full_precision(lambda: [product(offsets, part) for part in _slices(weight)])
             rows = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
             logits: Tensor = _finish(self.model, rows[1:].add_(rows[0] if bias is None else rows[0] + bias))
         return logits

@@ -43,7 +43,7 @@ def _whole_passes(setup: Setup, trials: Sequence[Trial], budget: int) -> Iterato
     for one in row_passes(prompts, [trial.places for trial in trials], budget):
         rows = enumerate(trials[member] for member in one.members)
         changes = [change(row, trial, trial.patch) for row, trial in rows if trial.patch]
-        yield replace(one, edits=overwriting(changes, (len(one.tokens), len(one.tokens[0]))))
+        yield replace(one, taps=overwriting(changes, (len(one.tokens), len(one.tokens[0]))))
 
 # %% ../../../nbs/model/engine/patching.ipynb #b1953c35
 def patch(

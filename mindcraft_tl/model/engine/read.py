@@ -23,6 +23,7 @@ from .memory import run_passes
 from .outputs import Outputs, output_name, require_finite
 from .passes import Pass, row_passes, trie_passes
 from .setup import Setup
+from .transfers import move_together
 
 # %% ../../../nbs/model/engine/read.ipynb #809b94cc
 OUTPUT = "output"  # may be asked for like a site
@@ -43,10 +44,11 @@ def _collect(
 
     def run(one: Pass) -> None:
         places = [place for member in one.members for place in range(starts[member], starts[member + 1])]
-        for name, activation in run_pass(setup, one, names).items():
+        seen = run_pass(setup, one, names)
+        for name, activation in zip(seen, move_together(list(seen.values()), torch.device("cpu")), strict=True):
             if name not in found:
                 found[name] = torch.empty(starts[-1], *activation.shape[1:], dtype=torch.float32, device="cpu")
-            found[name][places] = require_finite(activation.to("cpu", torch.float32), name)
+            found[name][places] = require_finite(activation.float(), name)
         bar.update(len(one.members))
 
     with progress_bar("Running prompts", len(prompts), "prompt") as bar:

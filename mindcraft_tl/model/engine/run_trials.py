@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
-import torch
 from torch import Tensor
 
 from ...base.progress import progress_bar
@@ -24,7 +23,6 @@ from .passes import Pass, row_passes
 from .patch_hooks import patch_hooks
 from .read import read_whole
 from .setup import Setup
-from .transfers import Transfer
 from .trial import Patch, Trial, landings, origins
 
 # %% ../../../nbs/model/engine/run_trials.ipynb #38a01d3d
@@ -45,8 +43,8 @@ def whole_passes(setup: Setup, trials: Sequence[Trial], budget: int) -> Iterator
     for one in row_passes(prompts, [trial.places for trial in trials], budget):
         rows = [trials[member] for member in one.members]
         placed = [(patch, row, patch.positions) for row, trial in enumerate(rows) for patch in _in_place(trial, own)]
-        hooks = patch_hooks(placed, Transfer(), (len(one.tokens), len(one.tokens[0])))
-        yield replace(one, edits=hooks, cuts=[trial.cut for trial in rows])
+        hooks = patch_hooks(placed, one.transfer, (len(one.tokens), len(one.tokens[0])))
+        yield replace(one, taps=hooks, cuts=[trial.cut for trial in rows])
 
 # %% ../../../nbs/model/engine/run_trials.ipynb #9b063bab
 def run_trials(

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 

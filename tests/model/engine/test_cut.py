@@ -93,12 +93,8 @@ def test_another_route_is_refused_by_name(name, tiny_folder):
 
 
 def test_an_unknown_route_is_found_by_trying(tiny_folder):
-    class Shifting(torch.nn.Module):
-        def forward(self, x):
-            return x + x.cumsum(1)
-
     model = mc.load(tiny_folder("olmo"), device="cpu")
-    model.blocks[1].mlp.original_component.act_fn = Shifting()
+    model.blocks[1].mlp.original_component.act_fn = torch.nn.Softmax(dim=1)  # over positions
     with pytest.raises(ValueError, match="another route"):
         cut(Setup(model), [(0, 5, 6)], [[1]])
 

@@ -125,9 +125,8 @@ def test_a_prefix_carried_between_chunks(name, tiny_folder, monkeypatch):
 @pytest.mark.parametrize("budget", [1, 40, 512])
 def test_each_distinct_token_is_computed_once(budget, tiny_folder, monkeypatch):
     model, counts = mc.load(tiny_folder("llama"), device="cpu"), []
-    embed = model.original_model.get_input_embeddings()
-    forward = embed.forward
-    monkeypatch.setitem(vars(embed), "forward", lambda tokens: counts.append(tokens.numel()) or forward(tokens))
+    embed = torch.embedding
+    monkeypatch.setattr(torch, "embedding", lambda *args: counts.append(args[1].numel()) or embed(*args))
     monkeypatch.setattr(layouts, "TOKEN_BUDGET", budget)
     tree = mc.concept_tree(model, "So it goes. " * 16 + TEXT, {word: "x" for word in ("old", "pilot", "north", "dawn")})
     assert sum(counts) == len({tokens[: end + 1] for tokens in tree.tokens for end in range(len(tokens))})

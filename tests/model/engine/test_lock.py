@@ -95,6 +95,7 @@ def test_a_hook_that_is_left_over_is_inert(model):
 
 
 def test_without_the_private_operator(model, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")  # where oneDNN is used
     expected = scores(model)
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     torch.testing.assert_close(scores(model), expected)
@@ -118,3 +119,24 @@ def test_a_twin_gives_what_the_model_does_at_every_site_it_offers(name, tiny_fol
         (found,) = read(setup, prompts, [site], [[-3, -1]] * 2)
         expected = torch.stack([cache[f"blocks.{layer}.{site}"][:, [-3, -1]].flatten(0, 1) for layer in range(4)], 1)
         torch.testing.assert_close(found.flatten(2), expected.flatten(2), atol=2e-4, rtol=1e-4, msg=site)
+
+
+@pytest.mark.parametrize("allow", ["older", "newer"])
+def test_tf32_is_off_in_a_pass_and_back_on_after_it(allow, model, request):
+    products, seen = torch.backends.cuda.matmul, []
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    setattr(products, *{"older": ("allow_tf32", True), "newer": ("fp32_precision", "tf32")}[allow])
+    scores(model, hooks=[("blocks.0.hook_mlp_out", lambda out, hook: seen.append(products.allow_tf32))])
+    assert set(seen) == {False} and products.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize("method", ["raw", "causal"])
+def test_fresh_noise_is_refused_and_seeded_noise_is_not(method, model):
+    def seeded(x, hook):
+        torch.manual_seed(0)
+        return x + torch.randn_like(x)
+
+    with pytest.raises(ValueError, match="outside the hook"):
+        scores(model, method, [("blocks.0.hook_resid_pre", lambda x, hook: x + torch.randn_like(x))])
+    first, second = (scores(model, method, [("blocks.0.hook_resid_pre", seeded)]) for _ in range(2))
+    assert first.equal(second)

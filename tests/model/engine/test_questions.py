@@ -82,3 +82,11 @@ def test_patches_of_several_layers_together(streams, model, tiny_folder):
         blocks[n].register_forward_hook(lambda _, args, out, n=n: put(("stream", n), 5 + n)(out))
     patched = reference.metric(lambda ending: plain_shares.run(hf, (*pair.tokens[0], *ending))[0])
     assert float(shares) == pytest.approx((patched - reference.base) / reference.effect, abs=1e-3)
+
+
+def test_noise_from_a_private_generator_is_refused(model):
+    noise = torch.Generator().manual_seed(0)
+    hook = "blocks.0.hook_resid_pre", lambda x, hook: x + torch.randn(x.shape, generator=noise)
+    setup = Setup(model, fwd_hooks=[hook])
+    with pytest.raises(ValueError, match="in one run and .* in the next"):
+        measure_shares(setup, ask(setup, [PromptPair("a cat is", "a dog is", ("x", "y"))]), [[]])
