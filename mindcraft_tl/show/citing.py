@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from ..base.records import Provenance, Run
 from ..base.text import in_words, plural, printable
+from .captions import template_arguments
 from .latex import escape
 from .prose import Prose
 
@@ -136,8 +137,16 @@ def model_phrase(source: Provenance) -> str:
 def _running(source: Provenance, run: Run) -> Iterator[str]:
     if run.chat:
         yield f"Prompts were put in the model's chat template, with {'a' if run.prepend_bos else 'no'} BOS token first."
+        if run.template_arguments:
+            yield f"The template was given {template_arguments(run)}."
+        if run.template_arguments.get("enable_thinking") is False:
+            yield "Each prompt ends where the model's reply starts, after an empty thought if it has one."
+        if run.template_day:
+            yield f"The template was told that the date was {run.template_day}."
     elif not run.prepend_bos:
         yield "No BOS token was prepended."
+    elif run.first_token:
+        yield f"Each prompt began with the token {run.first_token}, which we chose in place of the model's own BOS."
     elif source.bos_token:
         yield f"Each prompt began with the BOS token {source.bos_token}."
     else:

@@ -24,6 +24,7 @@ from matplotlib.figure import Figure
 
 from ..base.records import Provenance, Run
 from ..base.text import plural
+from .captions import template_arguments
 from .citing import Methods
 from .markup import STYLE, template
 from .result import Result
@@ -217,9 +218,23 @@ def foot_markup(of: Any, methods: Methods | None) -> Markup:
 
 def methods_markup(methods: Methods | None, own: Mapping[str, object], source: Provenance, run: Run) -> Markup:
     """The methods paragraph, and a table of a result's `own` settings, its model and its run."""
-    settings = dict(own)
-    settings |= {name.replace("_", " "): value for name, value in vars(source).items() if name != "versions"}
-    settings |= {"weights' fingerprint": settings.pop("weights"), "BOS token": settings.pop("bos token")}
-    settings |= {"BOS first": run.prepend_bos, "chat template": run.chat, "layout": run.layout}
-    settings |= {"hooks": ", ".join(mark.name for mark in run.hooks) or run.hooked, **source.versions}
+    settings = {
+        **own,
+        "model": source.model,
+        "revision": source.revision,
+        "adapter": source.adapter,
+        "model class": source.model_class,
+        "dtype": source.dtype,
+        "quantisation": source.quantisation,
+        "device": source.device,
+        "processed weights": source.processed_weights,
+        "weights' fingerprint": source.weights,
+        "BOS first": run.prepend_bos,
+        "BOS token": run.start(source),
+        "chat template": template_arguments(run) or run.chat,
+        "template's date": run.template_day,
+        "layout": run.layout,
+        "hooks": ", ".join(mark.name for mark in run.hooks) or run.hooked,
+        **source.versions,
+    }
     return _foot(methods=methods, settings=settings)
