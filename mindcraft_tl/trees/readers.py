@@ -127,8 +127,8 @@ def reader_sentences(cuts: HeadCuts) -> Iterator[str]:
     else:
         named = in_words([f"{_name(head)} ({ranked[head]:.0%})" for head in readers], 8)
         yield (
-            f"In {where}, {cuts.subject} is read by {'head' if len(readers) == 1 else 'heads'} {named}, with the "
-            f"share of the effect of {cuts.effect:.3g} nats that is lost when that head alone cannot see the word."
+            f"In {where}, {cuts.subject} is read by {'head' if len(readers) == 1 else 'heads'} {named}. That "
+            f"much of the effect, {cuts.effect:.3g} nats, is lost when the head alone cannot see the word."
         )
         yield from _kind_sentences(readers, cuts.kinds) if cuts.kinds else ()
     if against := [f"{_name(head)} ({-share:.0%})" for head, share in reversed(ranked.items()) if share <= -READS]:

@@ -9,10 +9,9 @@ import tiny
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.base.tokens import Contrast
+from mindcraft_tl.base.pairs import PromptPair
+from mindcraft_tl.model import Patch, Setup, ask, measure_shares
 from mindcraft_tl.model.engine import layouts
-from mindcraft_tl.model.engine.effects import Graft, measure_shares
-from mindcraft_tl.model.engine.setup import Setup
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "north/south", "pilot/hen"]
@@ -52,12 +51,12 @@ def test_answers_on_both_classes(model, tiny_folder, answers, hooks):
 def test_stretches_of_any_lengths(load_tiny, tiny_folder, name, hooks, budget, monkeypatch):
     monkeypatch.setattr(layouts, "TOKEN_BUDGET", budget)
     setup = Setup(load_tiny(name), fwd_hooks=hooks)
-    text, other = setup.tokens(["An old hen ran", "An elderly ox ran"])
+    (pair,) = ask(setup, [PromptPair("An old hen ran", "An elderly ox ran")])
     stretches = [((4, 7), (4, 11)), ((8, 11), (12, 14)), ((7, 7), (7, 11)), ((8, 11), (12, 12)), ((12, 14), (15, 17))]
-    grafts = [Graft("hook_resid_post", n, [(range(*a), range(*b))]) for a, b in stretches for n in range(4)]
-    (found,) = measure_shares(setup, [Contrast(text, other)], [grafts])
-    _, expected = plain_shares.shares(tiny.plain_model(tiny_folder(name)), text, other, stretches)
-    np.testing.assert_allclose(found.shares.view(-1, 4), expected, atol=1e-3)
+    sets = [[Patch("hook_resid_post", n, range(*a), range(*b))] for a, b in stretches for n in range(4)]
+    ((_, shares),) = measure_shares(setup, [pair], [sets])
+    _, expected = plain_shares.shares(tiny.plain_model(tiny_folder(name)), *pair.tokens, stretches)
+    np.testing.assert_allclose(shares.view(-1, 4), expected, atol=1e-3)
 
 
 def test_a_swap_with_no_effect_has_no_layer(model, tmp_path):
@@ -78,13 +77,52 @@ def test_the_indirect_object_arrives_where_it_is_published(gpt2):
     for answers, error, message in [
         (("Lucy", "Mark"), ValueError, "would write ' Lucy'"),
         ((" Lucy", " Lucy"), ValueError, "Both answers"),
-        (" Lucy", TypeError, "pair of strings"),
+        (" Lucy", TypeError, "is a pair"),
         ({"park/zoo": (" Lucy", " Mark")}, ValueError, "not among the pairs"),
     ]:
         with pytest.raises(error, match=message):
             mc.concept_tree(gpt2, text, [swap], "causal", answers=answers)
     with pytest.raises(ValueError, match="use method='causal'"):
         mc.concept_tree(gpt2, text, [swap], answers=(" Lucy", " Mark"))
+
+
+@pytest.mark.parametrize("method", ["causal", "read"])
+def test_a_closing_space_belongs_to_the_answers(gpt2, method):
+    spaced = mc.concept_tree(gpt2, "The capital of France is ", "France/Italy", method, answers=("Paris", "Rome"))
+    assert (spaced.text, spaced.answers) == ("The capital of France is", ((" Paris", " Rome"),))
+    assert spaced.effects["France/Italy"] == pytest.approx(5.82, abs=0.01) and spaced.branch_layers["France/Italy"] == 9
+    assert (spaced.solved, spaced.predicted) == ({"France/Italy": True}, {"France/Italy": False})
+    assert "its first choice is something else" in spaced.summary()
+    with pytest.raises(ValueError, match="Remove the space"):
+        mc.concept_tree(gpt2, "The capital of France is ", [("is ", "was ")], "causal", answers=("Paris", "Rome"))
+
+
+def test_sets_foils_and_the_first_choice(gpt2, tmp_path):
+    text, pairs = "When Tom and Anna left, Anna gave it to", ["left/went", "gave/sent"]
+    answers = {pairs[0]: (" Tom", [" Anna", " Ann"]), pairs[1]: (" Tom", mc.Foil([" Anna", " Ann"]))}
+    tree = mc.concept_tree(gpt2, text, pairs, "causal", answers=answers)
+    with torch.no_grad():
+        before, after = (gpt2(torch.tensor([each]))[0, -1].softmax(-1) for each in tree.tokens[::2])
+    tom, *others = (gpt2.to_single_token(name) for name in (" Tom", " Anna", " Ann"))
+    odds = [float((each[others].sum() / each[tom]).log()) for each in (before, after)]
+    assert tree.effects[pairs[1]] == pytest.approx(odds[1] - odds[0], abs=1e-3)
+    assert [*tree.solved.values()] == [False, True] and tree.predicted[pairs[1]] == (before.argmax() == tom)
+    tree.save(tmp_path / "tree.mctree")
+    opened = mc.ConceptTree.load(tmp_path / "tree.mctree")
+    assert opened.answers == tree.answers and opened.to_dict() == tree.to_dict()
+
+
+@pytest.mark.parametrize("method", ["causal", "read"])
+def test_half_precision_does_not_claim_that_there_is_no_effect(tiny_folder, method, tmp_path):
+    faint = (lambda name: name.endswith("hook_z"), lambda z, hook: z * 0.01)
+    whole, half = (
+        mc.concept_tree(mc.load(tiny_folder("llama"), dtype, "cpu"), TEXT, "north/south", method, fwd_hooks=[faint])
+        for dtype in ("float32", "bfloat16")
+    )
+    assert whole.branch_layers["north/south"] is not None and half.branch_layers["north/south"] is None
+    drawn = " ".join(text.get_text() for text in half.plot().axes[0].texts)
+    for said in (str(half), half.summary(), half.to_latex(), drawn):
+        assert "not measurable in bfloat16" in said and "no effect" not in said
 
 
 def test_checks_and_comparisons(model):

@@ -40,7 +40,7 @@ def test_the_paragraph_has_the_model_settings_and_versions(llama):
     ):
         assert part in said.paragraph
     assert not re.search("hooks|chat|original method|None", said) and cited(said) == [MINDCRAFT, LIBRARY]
-    assert repr(said) == str(said) == f"{said.paragraph}\n\n{said.bibtex}"
+    assert str(said) == f"{said.paragraph}\n\n{said.bibtex}"
 
 
 def test_how_the_prompts_were_run(llama):

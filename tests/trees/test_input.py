@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import mindcraft_tl as mc
+from mindcraft_tl.model import Setup
 
 pytestmark = pytest.mark.model
 TEXT = "The mayor opened the new bridge"
@@ -34,13 +35,30 @@ TEXT = "The mayor opened the new bridge"
         ({"tau": float("nan")}, ValueError, "out of range"),
         ({"tau": "0.9"}, TypeError, "must be a number"),
         ({"method": "svd"}, ValueError, "Unknown method 'svd'"),
-        ({"prepend_bos": "no"}, TypeError, "True or False"),
+        ({"prepend_bos": "no"}, ValueError, "Give True, False"),
     ],
 )
 def test_bad_input_is_refused_before_the_model_runs(model, changes, error, message):
     model.add_hook("blocks.0.hook_resid_pre", lambda resid, hook: pytest.fail("the model ran"))
     with pytest.raises(error, match=message):
         mc.concept_tree(model, **{"text": TEXT, "pairs": ["mayor/judge"]} | changes)
+
+
+@pytest.mark.parametrize(
+    ("last", "limit", "message"),
+    [
+        (("mayor", "x" * 100), 10**9, "context window of 256"),
+        (("Mayor", "x"), 10**9, "not in the text"),
+        (("mayor", "x"), 10**6, "10,001 pairs on a text of 193 tokens"),
+    ],
+)
+def test_many_pairs_on_a_long_text_are_refused_before_they_are_tokenised(model, last, limit, message, monkeypatch):
+    seen, tokens = [], Setup.tokens
+    monkeypatch.setattr(Setup, "tokens", lambda self, texts: seen.extend(texts) or tokens(self, texts))
+    monkeypatch.setattr("mindcraft_tl.trees.build.MAX_TOKENS", limit)
+    with pytest.raises(ValueError, match=message):
+        mc.concept_tree(model, f"{TEXT} " + "a" * 160, [*(("mayor", str(n)) for n in range(10_000)), last])
+    assert len(seen) < 20
 
 
 def test_a_prompt_may_fill_the_context_window(load_tiny):

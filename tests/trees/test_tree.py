@@ -1,15 +1,19 @@
 """A tree without its model: rescoring, tables and files."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import plain
 import pytest
 import safetensors
 import safetensors.torch
+from explained import assert_explained
 
 import mindcraft_tl as mc
+from mindcraft_tl.base.storage import read_result, write_result
 
 FILES = Path(__file__).parents[1] / "files"
 
@@ -115,3 +119,34 @@ def test_version_2_opens():
     tree = mc.ConceptTree.load(FILES / "tree-v2.mctree")
     assert (tree.method, tree.branch_layers, tree.spans) == ("causal", {"Tom/Ann[1]": 8}, {"Tom/Ann[1]": (7, 8)})
     assert tree.answers == ((" Ann", " Tom"),) and tree.provenance.bos_token == "<|endoftext|>"
+    assert (tree.solved, tree.predicted) == ({"Tom/Ann[1]": True}, {"Tom/Ann[1]": None})
+
+
+def test_version_3_opens():
+    tree = mc.ConceptTree.load(FILES / "tree-v3.mctree")
+    assert (tree.method, tree.answers) == ("read", (("x", mc.Foil(["y", " ran"])), None))
+    assert tree.distances[1].tolist() == pytest.approx([0.2413, 0.2932, 0.3233, 0.3227], abs=1e-4)
+    assert [*tree.rescore(tau=0.2).branch_layers.values()] == [0, 1] and [*tree.predicted.values()] == [False, None]
+
+
+def test_a_users_own_method_that_was_named_read_still_opens(tmp_path):
+    _, record, tensors = read_result(FILES / "tree-v1.mctree", "concept tree", 1)
+    record = json.loads(record)
+    record["scoring"] |= {"method": "read", "basis": "svd"}
+    write_result(tmp_path / "a", "concept tree", 1, json.dumps(record), tensors)
+    tree = mc.ConceptTree.load(tmp_path / "a")
+    assert (tree.method, list(tree.branch_layers.values())) == ("read (own)", [1, 2, 0])
+
+
+def test_a_tree_without_a_k_holds_one_through_a_file(tree, tmp_path):
+    tree.rescore(method="raw", k=5).save(tmp_path / "a")
+    opened = mc.ConceptTree.load(tmp_path / "a")
+    assert opened.k == 5 and opened.rescore(method="paper").scores.equal(tree.rescore(k=5).scores)
+
+
+def test_drivers_account_for_the_score(tree):
+    frame = tree.rescore(k=4).drivers("cold/hot")
+    a, b = (frame[side].astype(float).fillna(0).to_numpy() for side in ("text", "counterfactual"))
+    score = tree.rescore(k=4).scores[1, frame["layer"][0]]
+    assert frame["share"].sum() == pytest.approx(1) and plain.cosine(a, b) == pytest.approx(float(score), abs=1e-6)
+    assert_explained(tree, frame)
