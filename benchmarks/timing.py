@@ -1,7 +1,7 @@
 """What the benchmarks share: interleaved timing, peak memory, and a table."""
 
 import os
-import platform
+import re
 import statistics
 import threading
 import time
@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from importlib.metadata import version
 from multiprocessing import get_context
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
@@ -76,8 +77,14 @@ def in_fresh_process(work: Callable[..., Any], *arguments: Any) -> Any:
         return fresh.submit(work, *arguments).result()
 
 
+def processor() -> str:
+    """Its name, family and widest vectors. For Linux."""
+    facts = dict(re.findall(r"(model name|cpu family)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    return f"{facts.get('model name')} (family {facts.get('cpu family')}, {torch.backends.cpu.get_cpu_capability()})"
+
+
 def print_table(rows: Sequence[Mapping[str, str]]) -> None:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformer_lens", "transformers"))
-    print(f"\n{platform.machine()}, {torch.get_num_threads()} threads, {libraries}\n")
+    print(f"\n{processor()}, {torch.get_num_threads()} threads, {libraries}\n")
     for cells in (rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)):
         print(f"| {' | '.join(cells)} |")

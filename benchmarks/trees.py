@@ -2,6 +2,7 @@
 
     python benchmarks/trees.py            the Bridge
     python benchmarks/trees.py --hooked   HookedTransformer (needs TransformerLens 3.9)
+    python benchmarks/trees.py --plain    against a padded batch alone, with oneDNN off on both sides
     python benchmarks/trees.py --memory   500 pairs on one prompt
 
 Our time covers tokenising, the pass, the paths and the scores.
@@ -40,12 +41,6 @@ def trees(model: Any) -> list[tuple[Any, torch.Tensor]]:
     return [(tree.tokens, tree.scores) for tree in made]
 
 
-def without_onednn(model: Any) -> None:
-    """With the same products as the padded batch, so that only the rest of the work differs."""
-    with torch.backends.mkldnn.flags(enabled=False):
-        trees(model)
-
-
 def speed(name: str, hooked: bool, rounds: int) -> dict[str, str]:
     peers = {"padded batch": partial(padded_batches, *plain_body(name), PROMPTS)}
     if hooked:
@@ -61,13 +56,20 @@ def speed(name: str, hooked: bool, rounds: int) -> dict[str, str]:
 
     first = seconds(partial(trees, model))
     peers["`run_with_cache` loop"] = partial(cache_loop, model, list(chain(*PROMPTS)))
-    times = race({"trees": partial(trees, model), "plain": partial(without_onednn, model)} | peers, rounds)
-    ours, plain = times.pop("trees"), times.pop("plain")
+    times = race({"trees": partial(trees, model)} | peers, rounds)
+    ours = times.pop("trees")
     floor = floor_seconds(sum((products(model.cfg, tokens) for tokens, _ in trees(model)), Counter()))
     row = {"model": name, "class": type(model).__name__, "first call": f"{first:.2f} s", "warm": f"{ours:.2f} s"}
     row |= {other: f"{time / ours:.2f}×" for other, time in times.items()}
-    row["batch, without oneDNN"] = f"{times['padded batch'] / plain:.2f}×"
     return row | {"floor": f"{floor:.2f} s", "warm ÷ floor": f"{ours / floor:.2f}"}
+
+
+def without_onednn(name: str, rounds: int) -> dict[str, str]:
+    """Both sides have the same matrix products, so only the rest of the work differs."""
+    model, body = mc.load(name, device="cpu"), plain_body(name)
+    with torch.backends.mkldnn.flags(enabled=False):
+        times = race({"trees": partial(trees, model), "batch": partial(padded_batches, *body, PROMPTS)}, rounds)
+    return {"model": name, "warm": f"{times['trees']:.2f} s", "padded batch": f"{times['batch'] / times['trees']:.2f}×"}
 
 
 def memory(name: str) -> dict[str, str]:
@@ -79,10 +81,14 @@ def memory(name: str) -> dict[str, str]:
     return {"model": name, "500 pairs": f"{took[0]:.0f} s", "peak above the loaded model": f"{extra / 1e9:.2f} GB"}
 
 
-def main(hooked: bool = False, measure_memory: bool = typer.Option(False, "--memory"), rounds: int = 5) -> None:
+def main(
+    hooked: bool = False, plain: bool = False, measure_memory: bool = typer.Option(False, "--memory"), rounds: int = 5
+) -> None:
     with empty_spectra_cache():
         if measure_memory:
             print_table([in_fresh_process(memory, name) for name in MODELS])
+        elif plain:
+            print_table([without_onednn(name, rounds) for name in MODELS])
         else:
             print_table([speed(name, hooked, rounds) for name in (MODELS[:1] if hooked else ALL_MODELS)])
 

@@ -44,8 +44,8 @@ def token_budget(model: Model) -> int:
     """The tokens in one pass, beside its first prompt."""
     if (device := device_of(model)).type == "cpu":
         return TOKEN_BUDGET
-    properties = getattr(torch.get_device_module(device), "get_device_properties", None)
-    memory = properties(device).total_memory if properties else ASSUMED_MEMORY
+    free_and_total = getattr(torch.get_device_module(device), "mem_get_info", None)
+    memory = free_and_total(device)[1] if free_and_total else ASSUMED_MEMORY
     return max(TOKEN_BUDGET, min(math.isqrt(memory // (4 * 16 * model.cfg.n_heads)), MOST_TOKENS))
 
 # %% ../../../nbs/model/engine/layouts.ipynb #568fe215

@@ -28,6 +28,9 @@ def sparse_attention(
     **_: object,
 ) -> tuple[Float[Tensor, "1 node head d_head"], None]:
     """An attention function as `transformers` calls it. The mask is 0 where a key is seen."""
+    if query.shape[2] <= 2 * QUERIES_AT_ONCE:  # too few for the saving to pay
+        mixed = scaled_dot_product_attention(query, key, value, attention_mask, scale=scaling, enable_gqa=True)
+        return mixed.transpose(1, 2), None
     parts = []
     for queries, mask in zip(query.split(QUERIES_AT_ONCE, 2), attention_mask.split(QUERIES_AT_ONCE, 2), strict=True):
         (seen,) = torch.where(mask[0, 0].amax(0) == 0)
