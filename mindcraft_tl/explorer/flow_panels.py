@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
-from ..flow.text import line_label, line_shares, named_heads, percent, shown_rows, signed
+from ..flow.lines import line_label, line_shares, percent, shown_rows, signed
+from ..flow.parts import named_parts
 from ..show.attention import KEY, AttentionView, pattern_markup, thumbnail, visible
 from ..show.markup import layer_scale, template
 
@@ -87,7 +88,7 @@ def _heads(flow: "ConceptFlow") -> Markup:
         for head, shares in enumerate(flow.heads.T.tolist())
     ]
     rows.append(("MLP", False, [cell(f"MLP {layer}", share, None) for layer, share in enumerate(flow.mlps.tolist())]))
-    named = [(*head, signed(float(flow.heads[head]))) for side in named_heads(flow) for head in side]
+    named = [(layer, head, signed(share)) for layer, head, share in named_parts(flow) if head is not None]
     return _carriers(named=named, full=full, grid=_grid("mc-carriers mc-dense", rows, flow.n_layers))
 
 # %% ../../nbs/explorer/flow_panels.ipynb #c41b8255

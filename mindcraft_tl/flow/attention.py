@@ -7,24 +7,25 @@ __all__ = ['flow_attention']
 
 # %% ../../nbs/flow/attention.ipynb #fef8e357
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..base.checks import whole_number
-from ..base.tokens import Tokens
-from .files import FlowPair, FlowRecord, Prediction
-from ..model import PATTERN, Setup, predict, read_heads, token_label, token_labels
+from .lines import signed
+from .parts import FlowParts, Named, acting_rows, named_parts
+from ..heads.sets import check_heads
+from ..model import Setup, predict, read_heads
 from ..show.attention import AttentionView, attention_view, check_size
 
 # %% ../../nbs/flow/attention.ipynb #f234b05b
-def _check_reproduces(setup: Setup, record: FlowRecord, prompt: Tokens, predicted: Sequence[Prediction]) -> None:
-    if record.run.hooked and not setup.hooked:
+def _check_reproduces(setup: Setup, flow: FlowParts, pair: int, side: int) -> None:
+    if flow.run.hooked and not setup.hooked:
         raise ValueError("The flow was made with hooks. Pass the same fwd_hooks here, or put them back on the model.")
-    made_by, tokens = record.provenance, [each.token for each in predicted]
-    tolerance = 0.3 if made_by.dtype.endswith("16") or made_by.quantisation else 0.01
+    made_by = flow.provenance
+    made_by.require_same(setup.provenance, "This flow", "Pass the model that made it.")
+    prompt, predicted = flow.pairs[pair].tokens[side], flow.pairs[pair].predictions[side]
+    tokens = [each.token for each in predicted]
     then = torch.tensor([each.probability for each in predicted], device="cpu")
+    tolerance = 0.3 if made_by.dtype.endswith("16") or made_by.quantisation else 0.01
     fits = max(*prompt, *tokens) < setup.model.cfg.d_vocab and len(prompt) <= setup.model.cfg.n_ctx
     if not (fits and torch.allclose(predict(setup, [prompt])[0, tokens].exp().float(), then, tolerance, 1e-6)):
         raise ValueError(
@@ -32,36 +33,24 @@ def _check_reproduces(setup: Setup, record: FlowRecord, prompt: Tokens, predicte
             "its weights or hooks differ. Pass the same model and fwd_hooks."
         )
 
-# %% ../../nbs/flow/attention.ipynb #72708e61
-def _check_heads(setup: Setup, heads: Iterable[Any]) -> list[tuple[int, int]]:
-    chosen, layers = [], setup.layers(PATTERN)
-    for each in heads:
-        if isinstance(each, str) or not isinstance(each, Sequence) or len(each) != 2:
-            raise TypeError(f"heads is a list of (layer, head), such as [(9, 9)]; {each!r} is not one.")
-        layer = whole_number("layer", each[0], 0, setup.shape.n_layers - 1)
-        if layer not in layers:
-            raise ValueError(f"Layer {layer} has no attention. The layers with heads are {layers}.")
-        chosen.append((layer, whole_number("head", each[1], 0, setup.shape.n_heads - 1)))
-    if not chosen:
-        raise ValueError("There are no heads to show. Name some, such as heads=[(9, 9)].")
-    return chosen
-
-# %% ../../nbs/flow/attention.ipynb #89d61028
-def _labels(setup: Setup, pair: FlowPair, side: int) -> list[str]:
-    text, prompt = (pair.text, pair.counterfactual)[side], pair.tokens[side]
-    if setup.tokens([text]) == [prompt]:
-        return token_labels(setup, text)
-    return [token_label(setup.model, token) for token in prompt]
+# %% ../../nbs/flow/attention.ipynb #48f6e593
+def _named_heads(flow: FlowParts) -> list[tuple[int, int]]:
+    if flow.heads is None:
+        raise ValueError("This flow has no shares for heads. Name some heads, or build it with components=True.")
+    parts: list[Named] = [part for own in acting_rows(flow, most=5).values() for part in own] or named_parts(flow)
+    return list(dict.fromkeys((part.layer, part.head) for part in parts if part.head is not None))
 
 # %% ../../nbs/flow/attention.ipynb #81661930
 def flow_attention(
-    setup: Setup, record: FlowRecord, pair: int, side: int, heads: Iterable[Any], shares: Tensor | None
+    setup: Setup, flow: FlowParts, pair: int, side: int, heads: Iterable[Sequence[int]] | None
 ) -> AttentionView:
-    """Side 0 is the text, and side 1 the counterfactual. Each head is named with its share, if that is known."""
-    prompt = record.pairs[pair].tokens[side]
-    _check_reproduces(setup, record, prompt, record.pairs[pair].predictions[side])
-    chosen = _check_heads(setup, heads)
+    """Side 0 is the text, and side 1 the counterfactual."""
+    wanted = _named_heads(flow) if heads is None else heads
+    _check_reproduces(setup, flow, pair, side)
+    chosen, prompt = check_heads(setup.model, wanted), flow.pairs[pair].tokens[side]
     check_size(len(chosen), len(prompt))
-    patterns = read_heads(setup, prompt, chosen)
-    names = [f"{layer}.{head}" + ("" if shares is None else f" ({shares[layer, head]:+.2f})") for layer, head in chosen]
-    return attention_view(_labels(setup, record.pairs[pair], side), patterns, names)
+    names = [f"{layer}.{head}" for layer, head in chosen]
+    for index, (layer, head) in enumerate(chosen):
+        if flow.heads is not None and flow.heads[layer, head].isfinite():
+            names[index] += f" ({signed(float(flow.heads[layer, head]))})"
+    return attention_view(setup.labels(prompt), read_heads(setup, prompt, chosen), names)

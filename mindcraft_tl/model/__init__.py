@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['cut', 'check_cuttable', 'measure_reading', 'reading_heads', 'swapped_positions', 'SPAN', 'Effect', 'measure_effects',
            'Divergence', 'LogOdds', 'Metric', 'Outputs', 'patch', 'ask', 'encode', 'spacing_problems', 'word_positions',
-           'check_patchable', 'component_layers', 'measure_shares', 'Patch', 'Trial', 'HEAD_OUT', 'Hook', 'MLP_OUT',
-           'Model', 'OUTPUT', 'PATTERN', 'RESID_IN', 'RESID_OUT', 'Seen', 'Setup', 'Shape', 'Spectrum', 'TEMPLATE_DAY',
-           'VALUE', 'attention_layers', 'bos_token', 'check_hooks', 'check_model', 'check_readable', 'check_site',
-           'continuation', 'decode_states', 'editing_heads', 'fill_blanks', 'hook_name', 'is_templated', 'judge',
-           'layer_spectra', 'load_model', 'mean_embedding', 'name_weights', 'other_weights', 'outputs_of', 'ov_sum',
-           'predict', 'provenance', 'read', 'read_heads', 'read_whole', 'require_finite', 'require_heads',
-           'sees_only_input', 'shape_of', 'starts_with_bos', 'token_label', 'token_labels', 'token_strings', 'tokenize',
-           'vocabulary', 'warn_if_processed', 'weights_checksum']
+           'check_patchable', 'component_layers', 'measure_shares', 'Patch', 'Trial', 'HEAD_OUT', 'Hook', 'Hooks',
+           'list_hooks', 'MLP_OUT', 'Model', 'OUTPUT', 'PATTERN', 'RESID_IN', 'RESID_OUT', 'Seen', 'Setup', 'Shape',
+           'Spectrum', 'TEMPLATE_DAY', 'VALUE', 'attention_layers', 'bos_token', 'check_hooks', 'check_model',
+           'check_readable', 'check_site', 'continuation', 'decode_states', 'editing_heads', 'fill_blanks', 'hook_name',
+           'is_templated', 'judge', 'layer_spectra', 'load_model', 'mean_embedding', 'name_weights', 'other_weights',
+           'outputs_of', 'ov_sum', 'predict', 'provenance', 'read', 'read_heads', 'read_whole', 'require_finite',
+           'require_heads', 'sees_only_input', 'shape_of', 'starts_with_bos', 'token_label', 'token_labels',
+           'token_strings', 'tokenize', 'vocabulary', 'warn_if_processed', 'weights_checksum']
 
 # %% ../../nbs/model/index.ipynb #5074627d
 from .anatomy.architecture import Model, Shape, attention_layers, check_model, shape_of
-from .anatomy.hooks import Hook, check_hooks
+from .anatomy.hooks import Hook, Hooks, check_hooks, list_hooks
 from mindcraft_tl.model.anatomy.sites import (
     HEAD_OUT,
     MLP_OUT,
@@ -76,6 +76,8 @@ _all_ = [
     "Trial",
     "HEAD_OUT",
     "Hook",
+    "Hooks",
+    "list_hooks",
     "MLP_OUT",
     "Model",
     "OUTPUT",

@@ -12,7 +12,7 @@ from pictures import assert_legible, by_gid, visible_texts
 
 import mindcraft_tl as mc
 from mindcraft_tl.flow.alignment import Row
-from mindcraft_tl.flow.text import shown_rows
+from mindcraft_tl.flow.lines import shown_rows
 
 pytestmark = pytest.mark.filterwarnings("error:This plot has")
 
@@ -33,7 +33,7 @@ def test_the_story_is_on_the_map(flow):
     np.testing.assert_array_equal(shown[1:], flow[0].shares[7:])
     assert [by_gid(figure, gid)[0].get_xydata().tolist() for gid in ("leaves", "arrives")] == [[[7, 1]], [[8, 5]]]
     text = written(figure)
-    assert all(words in text for words in ("Tom → Ann", "leaves at 7", "arrives at 8", "48%", "7.9", "10.7", "−0.57"))
+    assert all(words in text for words in ("Tom → Ann", "leaves at 7", "arrives at 8", "“ Ann”", "48%", "7.9", "10.7", "−0.57"))
 
 
 def test_a_column_and_the_users_axes(flow):
@@ -43,9 +43,27 @@ def test_a_column_and_the_users_axes(flow):
     wrong = replace(flow[0], each=flow[0].each | {"answers": flow[0].each["answers"].flip(-1)})
     lent = Figure((3.3, 4))
     assert wrong.plot(ax=lent.subplots(), caption=False) is lent
-    for figure, words in ((narrow, "own answer"), (lent, "does not prefer")):
+    for figure, words in ((narrow, ["text's answer", "10.7", "e.g. Tom"]), (lent, ["does not prefer"])):
         assert_legible(figure)
-        assert words in written(figure) and "10.7" in written(figure)
+        assert all(each in written(figure) for each in words) and "|" not in written(figure).replace("<|endoftext|>", "")
+
+
+def test_without_a_caption_no_lines_of_text_stay(flow):
+    with rc_context({"figure.figsize": (3.3, 3), "font.size": 8}):
+        figure = flow.plot(caption=False)
+    for words in ("got home", "first of 3 pairs", "After the text", "Largest"):
+        assert words not in written(figure) and words in " ".join(figure.caption)
+
+
+def test_who_acts_where():
+    flow = mc.ConceptFlow.load(Path(__file__).parents[1] / "files" / "flow-v2.mcflow")
+    assert_legible(figure := flow.plot())
+    panels = {axes.get_title("left"): axes.images for axes in figure.axes if axes.get_title("left")}
+    assert list(panels) == ["At “Tom → Ann”", "At “to”"]
+    for (heads, mlps), row in zip(panels.values(), (7, -1), strict=True):
+        np.testing.assert_array_equal(heads.get_array(), flow.word_heads[row].T)
+        np.testing.assert_array_equal(mlps.get_array()[0], flow.word_mlps[row])
+    assert len({image.get_clim() for images in panels.values() for image in images}) == 1
 
 
 def test_a_long_prompt_keeps_the_rows_that_matter(flow):

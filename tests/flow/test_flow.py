@@ -1,4 +1,4 @@
-"""A flow as its user meets it: words, lists, files, messages and limits. Its shares are in test_flow_shares."""
+"""A flow as its user meets it: words, lists, files, messages and limits. Its shares are in test_shares."""
 
 import json
 import re
@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from explained import assert_explained
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 import mindcraft_tl as mc
 from mindcraft_tl.flow.alignment import align
+from mindcraft_tl.flow.inputs import Text
 from mindcraft_tl.flow.words import Word, split_words
-from mindcraft_tl.model.engine import effects, patching
-from mindcraft_tl.model.engine.setup import Setup
+from mindcraft_tl.model import Setup
 
 SAMPLE = Path(__file__).parents[1] / "files" / "flow-v1.mcflow"
 ANIMALS = ["cat", "hen", "owl", "bear", "ox", "emu", "goat", "eel", "yak", "bee", "wolf", "rat"]
@@ -30,7 +31,7 @@ def llama(tiny_folder):
 
 @pytest.fixture(scope="module")
 def mean(llama):
-    return mc.concept_flow(llama, TEXTS, OTHERS, components=True)
+    return mc.concept_flow(llama, TEXTS, OTHERS, components="words")
 
 
 def edits(a, b):
@@ -70,7 +71,7 @@ def test_words_hold_every_token_and_character_once(gpt2, text):
         ("New York is.", "New York/Rome", ["New York → Rome", "is", "."]),
         ("a b a c", "a/d[1]", ["a", "b", "a → d", "␣", "c"]),
         ("a cat.", ("cat", "dog"), ["a", "cat → dog", "."]),
-        ("cats and dogs.", "cats and/or dogs.", ["cats", "and", "∅ → /or", "dogs", "."]),
+        ("cats and dogs.", Text("cats and/or dogs."), ["cats", "and", "∅ → /or", "dogs", "."]),
         ("3/4=", "3/5=", ["3", "/", "4 → 5", "="]),
         ("法国是", "法/中", ["法 → 中", "国", "是…", "…是"]),
         ("a b.", "a  b.", ["a", "␣b → ␣␣b", "."]),
@@ -81,35 +82,90 @@ def test_rows_are_words(llama, text, other, labels):
 
 
 def test_the_indirect_object_circuit(gpt2):
-    text = "When Ann and Tom got home, Tom threw the ball to"
-    flow = mc.concept_flow(gpt2, text, mc.Swap("Tom", "Ann", occurrence=1), (" Ann", " Tom"), components=True)
-    assert flow.words[0] == ("When", "When") and flow.words[-1] == ("to", "to") and ("Tom", "Ann") in flow.words
-    assert (flow.leaves, flow.arrives, flow.span, flow.solved) == (7, 8, (7, 8), [True])
-    assert set(flow.top_heads(6)) >= {(7, 3), (7, 9), (8, 6), (8, 10)} and flow.top_heads(1, lowest=True) == [(10, 7)]
+    text = "When John and Mary went to the store, John gave a drink to"
+    flow = mc.concept_flow(gpt2, text, "John/Mary[1]", (" Mary", " John"), "words", words=["John → Mary", -1])
+    name = flow.words.index(("John", "Mary"))
+    assert flow.words[0] == ("When", "When") and flow.words[-1] == ("to", "to")
+    assert (flow.leaves, flow.arrives, flow.span, flow.solved, flow.predicted) == (8, 8, (7, 8), [True], [True])
+    assert flow.word_heads[name, 5, 5] == pytest.approx(0.30, abs=0.01) == flow.heads[5, 5]
+    assert set(flow.top_heads(4, word=name)) >= {(3, 0), (5, 5), (6, 9)}
+    assert set(flow.top_heads(5, word=-1)) >= {(7, 3), (7, 9), (8, 6), (8, 10)}
+    assert flow.top_heads(1, lowest=True) == [(10, 7)] and flow.parts()[0] == (0, "mlp", name)
+    told = [flow.summary().index(each) for each in ("At “John → Mary”", "3.0 (", "5.5 (", "At the last token", "8.6 (")]
+    assert told == sorted(told) and "They were not measured at" in flow.summary()
     with torch.no_grad():
         expected = gpt2(text)[0, -1].softmax(-1)
     top = flow.pairs[0].predictions[0][0]
-    assert top.text == " Ann" and top.probability == pytest.approx(float(expected.max()), abs=1e-4)
-    assert flow.answer_probabilities[0, 1] == pytest.approx(float(expected[gpt2.to_single_token(" Tom")]), abs=1e-4)
-    assert "leaves “Tom → Ann” at layer 7" in flow.summary() and "does not prefer" not in flow.summary()
-    with pytest.raises(ValueError, match="would write ' Ann' here"):
-        mc.concept_flow(gpt2, text, "Tom/Ann[1]", ("Ann", "Tom"))
-    wrong = mc.concept_flow(gpt2, text, "Tom/Ann[1]", (" Tom", " Ann"), rows="roles")
+    assert top.text == " Mary" and top.probability == pytest.approx(float(expected.max()), abs=1e-4)
+    assert flow.answer_probabilities[0, 1] == pytest.approx(float(expected[gpt2.to_single_token(" John")]), abs=1e-4)
+    assert "leaves “John → Mary” at layer 8" in flow.summary() and "does not prefer" not in flow.summary()
+    with pytest.raises(ValueError, match="would write ' Mary' here"):
+        mc.concept_flow(gpt2, text, "John/Mary[1]", ("Mary", "John"))
+    wrong = mc.concept_flow(gpt2, text, "John/Mary[1]", (" John", " Mary"), rows="roles")
     assert wrong.effect == pytest.approx(-flow.effect, abs=1e-3) and wrong.arrives == 8
-    assert "does not prefer the answers given: it prefers “ Ann” to “ Tom” after the text" in wrong.summary()
+    assert "does not prefer the answers given: it prefers “ Mary” to “ John” after the text" in wrong.summary()
+
+
+@pytest.mark.parametrize(
+    ("end", "answers"), [(" ", ("Paris", "Rome")), (" ", (" Paris", " Rome")), ("", ("  Paris", "\u00a0Rome"))]
+)
+def test_a_closing_space_belongs_to_the_answer(gpt2, end, answers):
+    flow = mc.concept_flow(gpt2, f"The capital of France is{end}", "France/Italy", answers)
+    assert (round(flow.effect, 2), flow.arrives, flow.labels[-1]) == (5.82, 9, "is")
+    assert (flow.pairs[0].answers, flow.solved, flow.predicted) == ((" Paris", " Rome"), [True], [False])
+    assert "its first choice is something else" in flow.summary()
+
+
+def test_with_a_foil_only_the_text_must_prefer_its_answer(gpt2):
+    prompts = "When Tom and Anna left, Anna gave it to", "When Sue and Bob left, Jim gave it to"
+    foil, both = mc.concept_flow(gpt2, *prompts, [(" Tom", mc.Foil(" Anna")), (" Tom", " Anna")], rows="roles")
+    assert (foil.solved, both.solved) == ([True], [False]) and foil.effect == pytest.approx(both.effect)
+    assert "does not prefer" not in foil.summary() and "was a foil" in foil.methods()
+
+
+def test_some_words_and_layers(llama, mean):
+    some = mc.concept_flow(llama, TEXTS[:2], OTHERS[:2], None, "words", words=["cat", -1], layers=range(1, 3))
+    whole = mean.each["word_heads"][:2]
+    np.testing.assert_allclose(some.each["word_heads"][:, [1, 3], 1:3], whole[:, [1, 3], 1:3], atol=1e-3)
+    assert int(some.word_heads.isfinite().sum()) == 2 * 2 * 4 and some.mlps.isnan().tolist() == [True, False, False, True]
+    assert len(some.component_frame(by_word=True)) == len(some.parts()) == 2 * 2 * 5
+    assert "only in layers 1 and 2" in some.summary() and some.interval("word_mlps")[0][2].isnan().all()
+    assert_explained(some, some.component_frame(), some.component_frame(by_word=True))
+
+
+def test_parts_are_in_order_of_size(mean):
+    sizes = [
+        abs(mean.word_mlps[row, layer] if head == "mlp" else mean.word_heads[row, layer, head])
+        for layer, head, row in mean.parts()
+    ]
+    assert sizes == sorted(sizes, reverse=True) and len(sizes) == mean.word_heads.count_nonzero() + mean.word_mlps.count_nonzero()
+    assert mc.ConceptFlow.load(SAMPLE).parts()[0] == (10, 7)
+
+
+def test_pairs_keep_their_rows_with_last_tokens_apart(llama):
+    flow = mc.concept_flow(llama, ["a is:", "New York is:"], ["b is:", "Rome is:"], None, "words", last_token_apart=True)
+    assert flow.labels == ["e.g. New Yor… → Rom…", "e.g. a → b", "is", ":"] and flow[0].labels[0] == "∅"
+    assert not flow[0].word_mlps[0].any() and flow[1].word_mlps[0].any()
+
+
+def test_in_half_precision_a_small_effect_is_not_measurable(tiny_folder):
+    half = mc.load(tiny_folder("llama"), dtype="bfloat16", device="cpu")
+    flow = mc.concept_flow(half, "A cat is.", "cat/dog", fwd_hooks=[DEAF], rows="roles")
+    for said in (flow.summary(), flow.to_latex(), flow.plot().axes[0].texts[0].get_text()):
+        assert "not measurable in bfloat16" in said and "no effect" not in said
 
 
 def test_a_list_gives_the_mean_by_effect(llama, mean, monkeypatch):
-    monkeypatch.setattr(effects, "POSITIONS_AT_ONCE", 1)
-    some = mc.concept_flow(llama, TEXTS[:3], OTHERS[:3], components=True)
-    singles = [mc.concept_flow(llama, *pair, components=True) for pair in zip(TEXTS[:3], OTHERS, strict=False)]
+    monkeypatch.setattr("mindcraft_tl.model.engine.shares.POSITIONS_AT_ONCE", 1)
+    some = mc.concept_flow(llama, TEXTS[:3], OTHERS[:3], components="words")
+    singles = [mc.concept_flow(llama, *pair, components="words") for pair in zip(TEXTS[:3], OTHERS, strict=False)]
     weights = [each.effect for each in singles]
-    for name in ("shares", "swapped_shares", "heads", "mlps"):
+    for name in ("shares", "swapped_shares", "heads", "mlps", "word_heads", "word_mlps"):
         own = np.stack([getattr(each, name) for each in singles])
         np.testing.assert_allclose(getattr(some, name), np.average(own, 0, weights), atol=1e-4)
         np.testing.assert_allclose(getattr(mean[2], name), own[2], atol=1e-3)
     assert some.effect == pytest.approx(np.mean(weights), rel=1e-4) and mean[-1].labels[1] == "rat → dog"
-    assert mean.labels == ["A", "cat|… → hen|…", "is", "."]
+    assert mean.labels == ["A", "e.g. cat → hen", "is", "."]
 
 
 def test_intervals_against_scipy(mean):
@@ -158,7 +214,7 @@ def test_no_effect(llama, tmp_path):
 
 def test_a_saved_flow_is_the_same(llama, mean, tmp_path):
     messages = [{"role": "user", "content": "Is 法 red?"}]
-    for flow in (mean, mc.concept_flow(llama, messages, "red/blue", (" no", " yes"))):
+    for flow in (mean, mc.concept_flow(llama, messages, "red/blue", ([" no", " nay"], mc.Foil(" yes")))):
         flow.save(tmp_path / "a.mcflow")
         loaded = mc.ConceptFlow.load(tmp_path / "a.mcflow")
         assert loaded.record == flow.record and str(loaded) == str(flow)
@@ -170,10 +226,21 @@ def test_a_saved_flow_is_the_same(llama, mean, tmp_path):
             mc.ConceptFlow.load(path)
 
 
-def test_version_1_opens():
+def test_version_1_opens_and_says_what_it_left_out(tmp_path):
     flow = mc.ConceptFlow.load(SAMPLE)
     assert (len(flow.pairs), flow.leaves, flow.arrives, flow.top_heads(1)) == (3, 7, 8, [(7, 9)])
     assert flow.interval("effect") == pytest.approx((4.86, 7.35), abs=0.01)
+    assert flow.predicted[0] and flow.pairs[0].predictions[1][0].text == " Tom" and flow.word_heads is None
+    flow.save(tmp_path / "again.mcflow")
+    for each in (flow, flow[1], mc.ConceptFlow.load(tmp_path / "again.mcflow")):
+        assert "did not patch heads and MLPs at the first swapped word" in each.summary()
+        assert "positions after the swap" in each.methods() and not each.to_dict()["components_at_swap"]
+
+
+def test_version_2_opens():
+    flow = mc.ConceptFlow.load(SAMPLE.with_name("flow-v2.mcflow"))
+    assert (len(flow.pairs), flow.arrives, flow.top_heads(1, word="Tom → Ann")) == (3, 8, [(5, 5)])
+    assert flow.word_mlps[7, 0] == pytest.approx(0.87, abs=0.01) and "earlier release" not in flow.summary()
 
 
 @pytest.mark.model
@@ -187,9 +254,9 @@ def test_attention_is_that_of_the_named_heads(model, load_tiny, monkeypatch):
         layer, head = map(int, name.split()[0].split("."))
         torch.testing.assert_close(pattern, cache[f"blocks.{layer}.attn.hook_pattern"][0, head], atol=1e-4, rtol=0)
     for other, options in ((load_tiny("gpt2"), {}), (model, {"fwd_hooks": [DEAF]})):
-        with pytest.raises(ValueError, match="does not reproduce the flow"):
+        with pytest.raises(ValueError, match="does not reproduce the flow|This flow was made on"):
             flow.attention(other, **options)
-    with pytest.raises(ValueError, match="head=4 is out of range"):
+    with pytest.raises(ValueError, match="out of range|not in"):
         flow.attention(model, [(0, 4)])
     with pytest.raises(ValueError, match="components=True"):
         mc.concept_flow(model, "A cat is.", "cat/hare").attention(model)
@@ -198,19 +265,12 @@ def test_attention_is_that_of_the_named_heads(model, load_tiny, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [
-        (("A cat", "A cat"), {}, ValueError, "is the text itself"),
-        (("A cat", "Cat/dog"), {}, ValueError, "Did you mean 'cat'"),
-        (("A cat", ""), {}, ValueError, "empty"),
-        (("A cat", None), {}, TypeError, "a whole text or a Swap, not None"),
-        (("A cat", "A dog", (" a", " a")), {}, ValueError, "Both answers"),
-        (("A cat", "A dog", " a"), {}, TypeError, "pair of strings"),
-        (("A cat", "A dog", True), {}, TypeError, "pair of strings"),
-        ((TEXTS, OTHERS[:2]), {}, ValueError, "text has 12 and counterfactual has 2"),
-        ((TEXTS, OTHERS, [(" a", " b")]), {}, ValueError, "answers has 1"),
         ((TEXTS, mc.Swap("cat", "dog")), {}, ValueError, "Pair 1: 'cat' is not in the text"),
-        (([], []), {}, ValueError, "empty list"),
-        ((set(TEXTS), OTHERS), {}, TypeError, "no order"),
-        (([{"role": "user", "content": "A cat"}], "A dog"), {}, ValueError, "both as messages"),
+        (("A cat", "A dog"), {"words": [0]}, ValueError, "needs components='words'"),
+        (("A cat", "A dog"), {"layers": [0]}, ValueError, "needs components=True"),
+        (("A cat", "A dog", None, True), {"layers": [4]}, ValueError, "from 0 to 3"),
+        (("A cat", "A dog", None, "words"), {"words": "hen"}, ValueError, "No row holds 'hen'.*0 'A'"),
+        (("A cat", "A dog", None, "words"), {"words": []}, ValueError, "words is empty"),
         (("A cat", "A dog"), {"rows": "tokens"}, ValueError, "'words' or 'roles'"),
         (("A cat", "A dog"), {"components": "heads"}, TypeError, "True or False"),
         (("x" * 200 + " a .", "a " + "y" * 200 + " ."), {"max_work": 10}, ValueError, "limit is 10"),
@@ -226,8 +286,7 @@ def test_work_is_refused_before_any_pass_and_the_cheaper_way_fits(llama, monkeyp
     text = "A cat is a b c d e f g h."
     limit = 3_000 if hooks else 700
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="rows='roles' needs") as refusal:
-        patch.setattr(patching, "run_pass", None)
-        patch.setattr("mindcraft_tl.model.engine.read.run_pass", None)
+        patch.setattr("mindcraft_tl.flow.build.measure_shares", None)
         mc.concept_flow(llama, text, "cat/dog", fwd_hooks=hooks, max_work=limit)
     cheaper = int(re.search(r"roles' needs ([\d,]+)", str(refusal.value))[1].replace(",", ""))
     # Three rows from positions 2, 6 and 25 of 26, through 3 + 2 + 1 blocks, or twelve whole passes.
@@ -236,6 +295,18 @@ def test_work_is_refused_before_any_pass_and_the_cheaper_way_fits(llama, monkeyp
     assert mc.concept_flow(llama, text, "cat/dog", rows="roles", fwd_hooks=hooks, max_work=cheaper).has_effect
 
 
-def test_a_long_list_is_refused_without_being_read_through(llama):
+def test_every_way_that_a_refusal_offers_fits(llama):
+    arguments = {"text": "A cat is a b c.", "counterfactual": "cat/dog", "components": "words", "max_work": 2_500}
+    with pytest.raises(ValueError, match=r"words=\[1, -1\] needs.*layers=range\(\d, 4\) needs") as refusal:
+        mc.concept_flow(llama, **arguments)
+    for way in re.findall(r"[:;] ([^;]*?) needs", str(refusal.value).partition("Ask for less")[2]):
+        assert mc.concept_flow(llama, **arguments | eval(f"dict({way.replace(' with ', ', ')})")).has_effect
+
+
+def test_a_long_list_is_refused_without_being_read_through(llama, monkeypatch):
     with pytest.raises(ValueError, match="needs about"):
-        mc.concept_flow(llama, [*["A cat is."] * 5_000, "A cat" + " too long" * 99], "cat/dog", max_work=50_000)
+        mc.concept_flow(llama, [*["A cat is a b c d."] * 1_000, "A hen"], "cat/dog", max_work=100_000, components=True)
+    monkeypatch.setattr(Setup, "tokens", None)
+    monkeypatch.setattr(mc.Swap, "spans", None)
+    with pytest.raises(ValueError, match="of these 10,000 prompts"):
+        mc.concept_flow(llama, ["A cat" + " is" * 900] * 10_000, "cat/dog")

@@ -10,7 +10,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pytest
 import tiny
-from plain_shares import Reference, blocks_of
+import torch
+from plain_shares import Reference, blocks_of, run
 
 import mindcraft_tl as mc
 from mindcraft_tl.model.engine import layouts
@@ -38,6 +39,12 @@ def close(found, expected):
     np.testing.assert_allclose(found, expected, atol=1e-3, rtol=0)
 
 
+def component_places(rows):
+    """Stretches of equal length whole, others at their last token, and none where one side is empty."""
+    held = [((a, b), (c, d)) for (a, b), (c, d) in rows if a < b and c < d]
+    return [((a, b), (c, d)) if b - a == d - c else ((b - 1, b), (d - 1, d)) for (a, b), (c, d) in held]
+
+
 def assert_exact(flow, hf, case, answers=None, start=1):
     """`start` is the number of tokens before the first row."""
     ours, theirs = sides(case)
@@ -45,28 +52,78 @@ def assert_exact(flow, hf, case, answers=None, start=1):
     rows, differs = list(zip(*places, strict=True)), [a != b for a, b in zip(ours, theirs, strict=True)]
     reference, first = Reference(hf, *flow.pairs[0].tokens, answers), differs.index(True)
     assert rows[-1][0][1] == len(reference.text) and flow.effect == pytest.approx(reference.effect, abs=1e-4)
-    swapped = reference.stream([row for row, differ in zip(rows, differs, strict=True) if differ])
-    if flow.record.by == "words":
+    changed = [row for row, differ in zip(rows, differs, strict=True) if differ]
+    swapped = reference.stream(changed)
+    if flow.by == "words":
         assert flow.swapped == differs
-        expected = [reference.stream([row]) for row in rows]
+        groups = [[row] for row in rows]
     else:
         after = [row for row, differ in zip(rows[first:-1], differs[first:], strict=False) if not differ]
-        expected = [swapped, reference.stream(after), reference.stream(rows[-1:])]
+        groups = [changed, after, rows[-1:]]
+    expected = [reference.stream(group) for group in groups]
     close(flow.shares, expected)
     close(flow.swapped_shares, swapped)
     assert flow.leaves == next((layer for layer, share in enumerate(swapped) if share < 0.5), None)
     assert flow.arrives == next(layer for layer, share in enumerate(expected[-1]) if share > 0.5)
     if flow.heads is not None:
-        later = [(a, b) for a, b in rows[first + 1 :] if a[1] - a[0] == b[1] - b[0]] or rows[-1:]
-        close(flow.heads, reference.heads(later))
-        close(flow.mlps, reference.mlps(later))
+        close(flow.heads, reference.heads(component_places(rows)))
+        close(flow.mlps, reference.mlps(component_places(rows)))
+    for index, group in enumerate(groups if flow.word_heads is not None else ()):
+        if group and not component_places(group):
+            assert flow.word_heads[index].isnan().all() and flow.word_mlps[index].isnan().all()
+        else:
+            close(flow.word_heads[index], reference.heads(component_places(group)))
+            close(flow.word_mlps[index], reference.mlps(component_places(group)))
 
 
-def check(model, hf, case, answers=None, **options):
-    flow = mc.concept_flow(model, *map("".join, sides(case)), answers, True, **{"prepend_bos": True} | options)
+def check(model, hf, case, answers=None, components=True, **options):
+    flow = mc.concept_flow(model, *map("".join, sides(case)), answers, components, **{"prepend_bos": True} | options)
     ids = answers and [tuple(model.tokenizer(each, add_special_tokens=False).input_ids) for each in answers]
     assert_exact(flow, hf, case, ids, start=int(options.get("prepend_bos", True)))
     return flow
+
+
+@pytest.mark.parametrize(
+    ("case", "answers", "options"),
+    [
+        ("An| ox/ old hen| ran|?", None, {}),
+        ("Al/Bo| is|/ so| up|:", (" ran", " no"), {}),
+        ("Al/Eve| is|/ so| up|:", None, {"rows": "roles"}),
+    ],
+)
+def test_every_component_at_every_word(model, tiny_folder, case, answers, options):
+    check(model, plain_model(tiny_folder("llama")), case, answers, "words", **options)
+
+
+def test_a_subjects_last_token_apart(model, tiny_folder):
+    flow = check(model, plain_model(tiny_folder("llama")), "Rom/Pari|e/s| is|:", None, "words", last_token_apart=True)
+    assert flow.labels == ["Rom… → Pari…", "…e → …s", "is", ":"]
+    by_role = mc.concept_flow(
+        model, "Rome is:", "Rome/Paris", None, "words", rows="roles", last_token_apart=True, prepend_bos=True
+    )
+    assert by_role.labels[:2] == ["rest of the swap", "swap's last token"]
+    close(by_role.word_heads, flow.word_heads)
+
+
+def test_sets_of_answers(model, tiny_folder):
+    hf, sets = plain_model(tiny_folder("llama")), ([" a", "\n"], [" be", " c", "!"])
+    flow = mc.concept_flow(model, "An ox ran:", "ox/hen", sets, prepend_bos=True)
+    text, other = flow.pairs[0].tokens
+
+    def metric(prompt, change=lambda ending: None):
+        def chance(answer):
+            ids = model.tokenizer(answer, add_special_tokens=False).input_ids
+            logits, _ = run(hf, (*prompt, *ids[:-1]), change(ids[:-1]))
+            return logits[-len(ids) :].softmax(-1)[range(len(ids)), ids].prod()
+
+        return float(sum(map(chance, sets[1])).log() - sum(map(chance, sets[0])).log())
+
+    def last_token_after_block_1(ending):
+        theirs = run(hf, (*other, *ending))[1]["stream", 1][len(other) - 1 :]
+        return ("stream", 1), lambda ours: torch.cat([ours[: len(text) - 1], theirs])
+
+    assert flow.effect == pytest.approx(metric(other) - metric(text), abs=1e-4)
+    close(flow.shares[-1, 1], (metric(text, last_token_after_block_1) - metric(text)) / flow.effect)
 
 
 @pytest.mark.parametrize("name", CASES)
