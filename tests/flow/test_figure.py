@@ -33,7 +33,9 @@ def test_the_story_is_on_the_map(flow):
     np.testing.assert_array_equal(shown[1:], flow[0].shares[7:])
     assert [by_gid(figure, gid)[0].get_xydata().tolist() for gid in ("leaves", "arrives")] == [[[7, 1]], [[8, 5]]]
     text = written(figure)
-    assert all(words in text for words in ("Tom → Ann", "leaves at 7", "arrives at 8", "“ Ann”", "48%", "7.9", "10.7", "−0.57"))
+    assert all(
+        words in text for words in ("Tom → Ann", "leaves at 7", "arrives at 8", "“ Ann”", "48%", "7.9", "10.7", "−0.57")
+    )
 
 
 def test_a_column_and_the_users_axes(flow):
@@ -45,7 +47,9 @@ def test_a_column_and_the_users_axes(flow):
     assert wrong.plot(ax=lent.subplots(), caption=False) is lent
     for figure, words in ((narrow, ["text's answer", "10.7", "e.g. Tom"]), (lent, ["does not prefer"])):
         assert_legible(figure)
-        assert all(each in written(figure) for each in words) and "|" not in written(figure).replace("<|endoftext|>", "")
+        assert all(each in written(figure) for each in words) and "|" not in written(figure).replace(
+            "<|endoftext|>", ""
+        )
 
 
 def test_without_a_caption_no_lines_of_text_stay(flow):

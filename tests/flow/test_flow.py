@@ -127,7 +127,12 @@ def test_some_words_and_layers(llama, mean):
     some = mc.concept_flow(llama, TEXTS[:2], OTHERS[:2], None, "words", words=["cat", -1], layers=range(1, 3))
     whole = mean.each["word_heads"][:2]
     np.testing.assert_allclose(some.each["word_heads"][:, [1, 3], 1:3], whole[:, [1, 3], 1:3], atol=1e-3)
-    assert int(some.word_heads.isfinite().sum()) == 2 * 2 * 4 and some.mlps.isnan().tolist() == [True, False, False, True]
+    assert int(some.word_heads.isfinite().sum()) == 2 * 2 * 4 and some.mlps.isnan().tolist() == [
+        True,
+        False,
+        False,
+        True,
+    ]
     assert len(some.component_frame(by_word=True)) == len(some.parts()) == 2 * 2 * 5
     assert "only in layers 1 and 2" in some.summary() and some.interval("word_mlps")[0][2].isnan().all()
     assert_explained(some, some.component_frame(), some.component_frame(by_word=True))
@@ -138,12 +143,17 @@ def test_parts_are_in_order_of_size(mean):
         abs(mean.word_mlps[row, layer] if head == "mlp" else mean.word_heads[row, layer, head])
         for layer, head, row in mean.parts()
     ]
-    assert sizes == sorted(sizes, reverse=True) and len(sizes) == mean.word_heads.count_nonzero() + mean.word_mlps.count_nonzero()
+    assert (
+        sizes == sorted(sizes, reverse=True)
+        and len(sizes) == mean.word_heads.count_nonzero() + mean.word_mlps.count_nonzero()
+    )
     assert mc.ConceptFlow.load(SAMPLE).parts()[0] == (10, 7)
 
 
 def test_pairs_keep_their_rows_with_last_tokens_apart(llama):
-    flow = mc.concept_flow(llama, ["a is:", "New York is:"], ["b is:", "Rome is:"], None, "words", last_token_apart=True)
+    flow = mc.concept_flow(
+        llama, ["a is:", "New York is:"], ["b is:", "Rome is:"], None, "words", last_token_apart=True
+    )
     assert flow.labels == ["e.g. New Yor… → Rom…", "e.g. a → b", "is", ":"] and flow[0].labels[0] == "∅"
     assert not flow[0].word_mlps[0].any() and flow[1].word_mlps[0].any()
 
