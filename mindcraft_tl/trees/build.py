@@ -19,8 +19,7 @@ from ..base.records import Bos, Chat
 from ..base.swaps import Pairs, Swap, counterfactuals, find_pair, name_pairs, parse_pairs
 from ..base.text import in_words
 from ..discover.suggest import suggest_pairs
-from ..model import Model, Setup, spacing_problems
-from ..model.anatomy.hooks import Hooks
+from ..model import Hooks, Model, Setup, spacing_problems
 from .choosing import choose_method, held_k
 from .methods import NAMED, Method
 from .methods.activations import places_of

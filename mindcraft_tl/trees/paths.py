@@ -17,6 +17,7 @@ from ..base.progress import progress_bar
 from ..base.records import Bos, Chat
 from mindcraft_tl.model import (
     VALUE,
+    Hooks,
     Model,
     Setup,
     Spectrum,
@@ -26,7 +27,6 @@ from mindcraft_tl.model import (
     read,
     warn_if_processed,
 )
-from ..model.anatomy.hooks import Hooks
 
 # %% ../../nbs/trees/paths.ipynb #75328011
 def project(values: Float[Tensor, "text *head d_value"], spectrum: Spectrum) -> Float[Tensor, "text *head component"]:

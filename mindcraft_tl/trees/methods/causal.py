@@ -9,8 +9,9 @@ __all__ = ['CAUSAL', 'last_token_patches', 'Causal']
 from collections.abc import Iterator, Sequence
 
 from ...base.pairs import PromptPair
+from ...flow.citing import MEDIATION, metric_sentences
 from ...model import RESID_OUT, Patch, Setup, measure_shares
-from ...show.citing import MEDIATION, Paper, metric_sentences
+from ...show.citing import Paper
 from .effects import Effects
 from .output import OutputMethod, stack_effects
 
