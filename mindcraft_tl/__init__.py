@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .discover.suggest import suggest_pairs
     from .evidence.additivity import additivity
     from .evidence.causal import causal_check
-    from .evidence.comparison import compare, sweep
+    from .evidence.compare.build import compare
     from .evidence.controls import controls
     from .steering.directions import concept_direction
     from .evidence.highlight import highlight
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .evidence.propagation import propagation
     from .evidence.relations import embedding_distance, sharpness
     from .evidence.stability import stability
+    from .evidence.sweep import sweep
     from .steering.check import steering_check
     from .lenses.accuracy import AnalogyScores
     from .lenses.analogies import analogies, analogy
@@ -110,7 +111,7 @@ _HOMES = {
     "analogies": "lenses.analogies",
     "analogy": "lenses.analogies",
     "causal_check": "evidence.causal",
-    "compare": "evidence.comparison",
+    "compare": "evidence.compare.build",
     "concept_direction": "steering.directions",
     "concept_flow": "flow.build",
     "concept_hierarchy": "hierarchy.hierarchy",
@@ -134,7 +135,7 @@ _HOMES = {
     "steering_check": "steering.check",
     "study": "studies.runner",
     "suggest_pairs": "discover.suggest",
-    "sweep": "evidence.comparison",
+    "sweep": "evidence.sweep",
     "value_spectrum": "model.weights.spectra",
     "verdicts": "evidence.verdicts",
 }

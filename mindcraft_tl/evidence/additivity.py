@@ -6,7 +6,7 @@
 __all__ = ['apply_both', 'Additivity', 'additivity']
 
 # %% ../../nbs/evidence/additivity.ipynb #20f203a4
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -18,13 +18,16 @@ from torch import Tensor
 
 from ..base.conversations import Prompt, rewrite
 from ..base.swaps import Swap
-from .propagation import direction_cosine
-from .replay import replay
-from ..model import Hook, Model, read
+from .check import TreeCheck
+from .propagation import NO_CHANGE, direction_cosine
+from ..model import Model, read
+from ..model.anatomy.hooks import Hooks
 from ..show.canvas import Sheet, Target
 from ..show.charts import draw_curves
-from ..show.result import Result
+from ..show.columns import LAYER, Column
 from ..steering.directions import SPACES, check_space
+from ..trees.checks import call_code
+from ..trees.replay import replay
 from ..trees.text import model_caption
 from ..trees.tree import ConceptTree
 
@@ -37,8 +40,7 @@ def apply_both(text: Prompt, a: Swap, b: Swap) -> Prompt:
 
 # %% ../../nbs/evidence/additivity.ipynb #37aa2e34
 @dataclass(frozen=True, eq=False, repr=False)
-class Additivity(Result):
-    tree: ConceptTree
+class Additivity(TreeCheck):
     pairs: tuple[str, str]
     space: str
     cosine: Float[Tensor, " layer"]  # all three are NaN until the swaps reach the last token
@@ -49,6 +51,15 @@ class Additivity(Result):
     def notes(self) -> list[str]:
         what = f"{self.pairs[0]} with {self.pairs[1]}, at the last token in {self.space} space"
         return [model_caption(self.tree), f"{what}; blank until the swaps reach the last token."]
+
+    @property
+    def columns(self) -> Mapping[str, Column]:
+        return {
+            "layer": LAYER,
+            "cosine": Column("between the change under both swaps and the sum of their own changes", dash=NO_CHANGE),
+            "error": Column("the distance between the two, relative to the change under both", dash=NO_CHANGE),
+            "single_error": Column("the same for the nearer swap alone", dash=NO_CHANGE),
+        }
 
     def to_frame(self) -> pd.DataFrame:
         curves = {name: getattr(self, name).tolist() for name in ("cosine", "error", "single_error")}
@@ -66,10 +77,11 @@ def additivity(
     b: str | Swap,
     *,
     space: str = "residual",
-    fwd_hooks: Iterable[Hook] = (),
+    fwd_hooks: Hooks = (),
 ) -> Additivity:
     """Two of the tree's swaps made together, against the sum of each made alone."""
-    site, setup = SPACES[check_space(space)], replay(model, tree, fwd_hooks)
+    site = SPACES[check_space(space)]
+    setup = replay(model, tree, fwd_hooks)
     i, j = tree.index(a), tree.index(b)
     both = setup.tokens([apply_both(tree.text, tree.swaps[i], tree.swaps[j])])
     found = read(setup, [tree.tokens[0], tree.tokens[i + 1], tree.tokens[j + 1], *both], [site])[0].flatten(2)
@@ -80,4 +92,6 @@ def additivity(
         return torch.where(cosine.isnan(), torch.nan, (together - guess).norm(dim=-1) / together.norm(dim=-1))
 
     names = tree.pairs[i], tree.pairs[j]
-    return Additivity(tree, names, space, cosine, error(first + second), torch.minimum(error(first), error(second)))
+    errors = error(first + second), torch.minimum(error(first), error(second))
+    call = call_code("additivity", tree, a=names[0], b=names[1], space=space)
+    return Additivity(tree, names, space, cosine, *errors, call=call)

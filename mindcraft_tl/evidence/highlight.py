@@ -6,15 +6,15 @@
 __all__ = ['EMPHASIS', 'highlight']
 
 # %% ../../nbs/evidence/highlight.ipynb #159c8f57
-from collections.abc import Iterable
-
 import regex
 
 from ..base.swaps import Swap
-from .comparison import Comparison
+from .comparison import Variants, variants_of
 from .inseparable import Layers
-from .replay import replay
-from ..model import Hook, Model
+from ..model import Model
+from ..model.anatomy.hooks import Hooks
+from ..trees.checks import call_code
+from ..trees.replay import replay
 from ..trees.text import caption
 from ..trees.tree import ConceptTree
 
@@ -32,23 +32,24 @@ def highlight(
     *,
     emphasis: str = EMPHASIS,
     control: tuple[str, str] = ("pebble", "ribbon"),
-    fwd_hooks: Iterable[Hook] = (),
-) -> Comparison:
+    fwd_hooks: Hooks = (),
+) -> Variants:
     """Each pair's layer as it is, with `emphasis` appended about its own words, and with it about `control`."""
     if "{word}" not in emphasis and "{replacement}" not in emphasis:
         raise ValueError("The emphasis names neither side of the pair. Put {word} or {replacement} in it.")
-    unrelated, setup, method = Swap(*control), replay(model, tree, fwd_hooks), tree.scoring
+    unrelated = Swap(*control)
+    setup, method = replay(model, tree, fwd_hooks), tree.scoring
     if method.at not in ("last", -1) or any(tree.answers):
         reason = "its answers would no longer follow" if any(tree.answers) else f"it is read at {method.place}"
         raise ValueError(
             f"An appended sentence has no meaning for this tree: {reason}. "
             "Use one that is read at the last token, with no answers."
         )
-    pairs = list(zip(tree.text_pairs, tree.swaps, strict=True))
+    pairs = list(zip(tree.prompt_pairs, tree.swaps, strict=True))
     layers: dict[str, Layers] = {
         "plain": list(tree.branch_layers.values()),
         "control": method.layers(setup, [pair.before(_fill(emphasis, unrelated)) for pair, _ in pairs]),
         "highlighted": method.layers(setup, [pair.before(_fill(emphasis, swap)) for pair, swap in pairs]),
     }
     captions = [caption(tree), f"Appended: {emphasis.strip()!r} The control names {unrelated} in place of the pair."]
-    return Comparison(tree.pairs, layers, dict.fromkeys(layers, tree.n_layers), captions)
+    return variants_of(tree, layers, captions, call_code("highlight", tree, emphasis=emphasis, control=tuple(control)))

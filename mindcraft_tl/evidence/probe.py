@@ -6,7 +6,7 @@
 __all__ = ['MIN_CONTEXTS', 'LEVEL', 'held_out_accuracy', 'Probe', 'probe_check']
 
 # %% ../../nbs/evidence/probe.ipynb #dc954ac9
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -15,20 +15,23 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..base.conversations import PromptLike
+from ..base.conversations import Prompt, PromptLike
+from ..base.pairs import PromptPair
+from ..base.records import Bos, Chat, Run
 from ..base.swaps import Pair, Swap
 from .causal import first_reaching
 from .inseparable import median_layer
-from ..model import Hook, Model, Setup, provenance
+from ..model import Model, Setup
+from ..model.anatomy.hooks import Hooks
 from ..show.canvas import Sheet, Target
 from ..show.captions import describe
 from ..show.charts import draw_curves
-from ..show.result import Result
+from ..show.columns import LAYER, Column
 from ..steering.directions import SPACES, check_space, fill_contexts, one_swap
+from ..trees.checks import Check
 from ..trees.choosing import choose_method
-from ..trees.methods import Method
+from ..trees.methods import Method, read_activations
 from ..trees.scores import first_below
-from ..trees.traces import TextPair, read_trace
 
 # %% ../../nbs/evidence/probe.ipynb #eab34bf8
 def held_out_accuracy(
@@ -45,11 +48,12 @@ MIN_CONTEXTS, LEVEL = 4, 0.9
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Probe(Result):
+class Probe(Check):
     swap: Swap
     accuracy: Float[Tensor, " layer"]
     branch_layers: dict[str, int | None]  # by context
     _caption: str
+    call: str
 
     @property
     def probe_layer(self) -> int | None:
@@ -58,7 +62,7 @@ class Probe(Result):
 
     @property
     def branch_layer(self) -> int | None:
-        """The median over contexts, in which an inseparable one counts as later than every layer."""
+        """The median over contexts, in which one with no branch counts as later than every layer."""
         return median_layer(list(self.branch_layers.values()), len(self.accuracy))
 
     @property
@@ -67,8 +71,19 @@ class Probe(Result):
         return [
             self._caption,
             f"{self.swap}: the probe reaches {LEVEL:.0%} at {probe}; half of the {len(self.branch_layers)} contexts "
-            f"have branched by {branch}. Inseparable contexts are kept, as never branching.",
+            f"have branched by {branch}. Contexts with no branch are kept.",
         ]
+
+    @property
+    def columns(self) -> Mapping[str, Column]:
+        return {
+            "layer": LAYER,
+            "accuracy": Column("the probe's accuracy on contexts that were left out", decimals=2),
+            "share_branched": Column("the share of contexts that have branched by this layer", decimals=2),
+        }
+
+    def code(self) -> str:
+        return self.call
 
     def to_frame(self) -> pd.DataFrame:
         layers, own = range(len(self.accuracy)), self.branch_layers.values()
@@ -80,6 +95,14 @@ class Probe(Result):
         labels, rings = ["probe accuracy", "contexts branched"], [self.probe_layer, self.branch_layer]
         return draw_curves(Sheet(ax, caption), {"share": curves}, labels, self.notes, rings, levels=(0.5, LEVEL))
 
+# %% ../../nbs/evidence/probe.ipynb #c45f8746
+def _code(texts: Sequence[Prompt], swap: Swap, space: str, method: Method, run: Run) -> str:
+    if not method.named:
+        return ""
+    settings = {"space": space, "method": method.name, "k": method.k, "tau": method.tau, **run.options}
+    given = [*(f"{name}={value!r}" for name, value in settings.items()), *["fwd_hooks=fwd_hooks"] * run.hooked]
+    return f"mc.probe_check(model, {list(texts)!r}, {str(swap)!r}, {', '.join(given)})"
+
 # %% ../../nbs/evidence/probe.ipynb #c55b6681
 def probe_check(
     model: Model,
@@ -90,21 +113,21 @@ def probe_check(
     method: str | Method = "paper",
     k: int | None = None,
     tau: float | None = None,
-    prepend_bos: bool | None = None,
-    chat: bool = False,
-    fwd_hooks: Iterable[Hook] = (),
+    prepend_bos: Bos = None,
+    chat: Chat = False,
+    fwd_hooks: Hooks = (),
 ) -> Probe:
     """A difference-of-means probe for `pair` by layer, beside the pair's branching layer in each context."""
-    setup, swap, site = Setup(model, prepend_bos, chat, fwd_hooks), one_swap(pair), SPACES[check_space(space)]
-    texts, chosen = fill_contexts(contexts, swap, MIN_CONTEXTS), choose_method(method, k, tau, setup.shape.rank)
-    contrasts = chosen.contrasts(setup, [TextPair.swapped(text, swap) for text in texts])
-    trace = chosen.measure(setup, contrasts)
-    probed = trace if site == chosen.site else read_trace(setup, contrasts, site)
+    setup, swap = Setup(model, prepend_bos, chat, fwd_hooks), one_swap(pair)
+    site, texts = SPACES[check_space(space)], fill_contexts(contexts, swap, MIN_CONTEXTS)
+    chosen = choose_method(method, k, tau, setup.shape.rank)
+    pairs = chosen.encode(setup, [PromptPair.swapped(text, swap) for text in texts])
+    found = chosen.measure(setup, pairs)
+    probed = found if site == chosen.site else read_activations(setup, pairs, site, chosen.at)
     accuracy = held_out_accuracy(*probed.activations.flatten(2)[probed.rows.T])
-    run = setup.run([each.text for each in contrasts] + [each.counterfactual for each in contrasts])
-    caption = f"{describe(provenance(model), run)} · {chosen} · {space} space"
+    layers = dict(zip(map(str, texts), first_below(chosen.scores(found), chosen.tau), strict=True))
+    run = setup.run([prompt for each in pairs for prompt in each.tokens])
+    caption = f"{describe(setup.provenance, run)} · {chosen} · {space} space"
     if not chosen.lag:
         caption += ". The probe reads what enters a layer, which is one later than the block that wrote it."
-    return Probe(
-        swap, accuracy, dict(zip(map(str, texts), first_below(chosen.scores(trace), chosen.tau), strict=True)), caption
-    )
+    return Probe(swap, accuracy, layers, caption, _code(texts, swap, space, chosen, run))

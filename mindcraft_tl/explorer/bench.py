@@ -12,7 +12,6 @@ from typing import Any, Generic, TypeVar
 
 from ..base.conversations import Prompt
 from ..base.swaps import Swap
-from ..evidence.replay import replay
 from ..evidence.verdicts import Verdicts, verdicts
 from ..flow.build import concept_flow
 from ..flow.flow import ConceptFlow
@@ -22,6 +21,7 @@ from ..model.engine.answers import Answers
 from ..show.attention import AttentionView
 from ..trees.build import concept_tree
 from ..trees.methods import Method
+from ..trees.replay import replay
 from ..trees.tree import ConceptTree
 
 # %% ../../nbs/explorer/bench.ipynb #ec95cac3

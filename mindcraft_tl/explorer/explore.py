@@ -15,7 +15,6 @@ from ..base.conversations import PromptLike
 from ..base.storage import PathLike
 from ..base.swaps import Pairs, parse_pairs
 from ..discover.suggest import choose_llm, suggest_pairs
-from ..evidence.replay import replay
 from .bench import Workbench, reading
 from .session import Session, check_count
 from .widgets import Explorer
@@ -24,6 +23,7 @@ from ..model.engine.answers import Answers
 from ..trees.build import concept_tree
 from ..trees.choosing import change_method, choose_method
 from ..trees.methods import Method
+from ..trees.replay import replay
 from ..trees.tree import ConceptTree
 
 # %% ../../nbs/explorer/explore.ipynb #5859d006

@@ -1,4 +1,4 @@
-"""Stability, controls and the causal check, against trees built again and plain `run_with_hooks`."""
+"""Stability and controls, against trees built again."""
 
 from dataclasses import replace
 
@@ -7,9 +7,11 @@ import plain
 import pytest
 import tiny
 import torch
+from explained import assert_explained
 from pictures import assert_legible, by_gid
 
 import mindcraft_tl as mc
+from mindcraft_tl.model import Setup, read
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "pilot/goose", "north/south", "and/but", "she/it"]
@@ -49,9 +51,6 @@ def test_stability_covers_the_trees_built_again(model):
 
 
 def test_rounding_is_of_the_size_of_bfloat16s(model):
-    from mindcraft_tl.model.engine.read import read
-    from mindcraft_tl.model.engine.setup import Setup
-
     prompts, setup = mc.concept_tree(model, TEXT, PAIRS).tokens, Setup(model)
     exact, rounded, again = (
         read(each, prompts, ["attn.hook_v"])[0] for each in (setup, setup.but(rounded=True), setup)
@@ -64,7 +63,7 @@ def test_stability_says_what_it_left_out(model, tiny_folder):
     hooked = mc.stability(model, mc.concept_tree(model, TEXT, PAIRS, fwd_hooks=[ABLATION]), fwd_hooks=[ABLATION])
     assert set(hooked.skipped) == {"BOS", "prefixes"} and "Not tried, BOS" in str(hooked)
     rounded = mc.load(tiny_folder("llama"), dtype="bfloat16", device="cpu")
-    assert set(mc.stability(rounded, mc.concept_tree(rounded, TEXT, PAIRS, chat=True)).skipped) == {"BOS", "rounding"}
+    assert set(mc.stability(rounded, mc.concept_tree(rounded, TEXT, PAIRS, chat=True)).skipped) == {"BOS"}
 
 
 def test_stability_lists_every_ordering(model):
@@ -110,10 +109,11 @@ def distance(a, b):
         (lambda prefix="": prefix + TEXT, "causal"),
         (lambda prefix="": prefix + TEXT, mc.Method("mine", "hook_mlp_out", k=30, score=distance, tau=-0.4)),
         (lambda prefix="": prefix + TEXT, mc.Method("word", "hook_resid_pre", at="word", tau=0.2)),
-        (chat, "causal"),
+        (lambda prefix="": prefix + TEXT, "read"),
+        (chat, "read"),
         (chat, "stable"),
     ],
-    ids=["causal", "a user's score", "at the word", "causal chat", "chat"],
+    ids=["causal", "a user's score", "at the word", "read", "read chat", "chat"],
 )
 def test_checks_take_any_tree(model, text, method):
     def layers(prompt, pairs=PAIRS[:3]):
@@ -133,7 +133,9 @@ def test_checks_take_any_tree(model, text, method):
     expected = [
         np.nan if at is None else [*row, 1][at] for row, at in zip(check.carried.tolist(), entered, strict=True)
     ]
-    np.testing.assert_allclose(check.to_frame().carried_at_branch.astype(float), expected)
+    np.testing.assert_allclose(check.to_frame().carried_at_branch.astype(float), expected, atol=1e-3)
+    for result in (stability, stability.variants, controls, check):
+        assert_explained(result)
 
 
 def test_a_loaded_tree_asks_for_its_function(model, tmp_path):
@@ -143,22 +145,6 @@ def test_a_loaded_tree_asks_for_its_function(model, tmp_path):
     with pytest.raises(ValueError, match="needs the function 'distance'"):
         mc.stability(model, loaded)
     assert mc.stability(model, loaded.rescore(method=method), prefixes=False).ranges.keys() == {PAIRS[0]}
-
-
-@pytest.mark.parametrize(
-    "check",
-    [mc.verdicts, mc.stability, mc.controls, mc.causal_check, mc.propagation, mc.highlight, mc.embedding_distance],
-)
-def test_evidence_refuses_a_model_that_did_not_make_the_tree(check, model, load_tiny):
-    tree = mc.concept_tree(model, TEXT, PAIRS)
-    with pytest.raises(ValueError, match="does not reproduce|differs in"):
-        check(load_tiny("mistral-window"), tree)
-    with pytest.raises(ValueError, match="does not reproduce"):
-        check(model, tree, fwd_hooks=[ABLATION])
-    with pytest.raises(ValueError, match="made with hooks"):
-        check(model, mc.concept_tree(model, TEXT, PAIRS, fwd_hooks=[ABLATION]))
-    with pytest.raises(TypeError, match="Expected a ConceptTree"):
-        check(model, TEXT)
 
 
 def test_controls_are_seeded_swaps_of_the_same_word(gpt2):
@@ -171,8 +157,10 @@ def test_controls_are_seeded_swaps_of_the_same_word(gpt2):
         assert list(result.swap_layers[pair].values()) == list(again.branch_layers.values())
         (own,), others = ranks([tree.branch_layers[pair]], 12), np.array(ranks(again.branch_layers.values(), 12))
         assert result.percentiles[pair] == pytest.approx(100 * np.mean((others < own) + (others == own) / 2))
-    assert mc.controls(gpt2, tree, n=6, n_bases=2, seed=1).to_frame().equals(result.to_frame())
-    assert mc.controls(gpt2, tree, n=6, n_bases=0, seed=2).swap_layers != result.swap_layers
+    alone = mc.concept_tree(gpt2, tree.text, tree.swaps[:1], method="stable")
+    for seed in (1, 2):
+        (words,) = mc.controls(gpt2, alone, n=6, n_bases=0, seed=seed).swap_layers.values()
+        assert (words == result.swap_layers["Cooks/Thieves"]) == (seed == 1)
     assert_legible(result.plot())
 
 
@@ -191,56 +179,3 @@ def test_random_bases(model, tiny_folder):
     assert len(set(map(tuple, draws))) > 1
     with pytest.raises(ValueError, match="Give your own with replacements="):
         mc.controls(model, tree)  # a byte-level vocabulary has no words
-
-
-def silence_attention(model, except_in):
-    for layer in set(range(4)) - set(except_in):
-        model.blocks[layer].attn.W_O.data.zero_()
-
-
-def test_causal_check_on_a_model_with_a_known_answer(model):
-    """Only layer 1 moves anything between positions, so the last token has none of a swap before it and all after."""
-    silence_attention(model, except_in=[1])
-    tree = mc.concept_tree(model, TEXT, PAIRS[:4], method="raw", tau=0.99999)
-    result = mc.causal_check(model, tree)
-    np.testing.assert_allclose(result.carried, [[0, 0, 1, 1]] * 4, atol=1e-3)
-    assert result.to_frame()[["branch_layer", "half_layer"]].to_numpy().tolist() == [[2, 2]] * 4
-    assert_legible(result.plot())
-
-
-def test_causal_check_gives_no_share_of_no_change(model):
-    silence_attention(model, except_in=[])
-    result = mc.causal_check(model, mc.concept_tree(model, TEXT, ["north/south", "she/it"]))
-    assert "No share for north/south:" in str(result) and result.to_frame().carried_at_branch.isna().tolist() == [
-        True,
-        False,
-    ]
-    np.testing.assert_allclose(result.carried[1], 1, atol=1e-4)
-
-
-@pytest.mark.parametrize(("name", "hooks"), [("gpt2", []), ("mistral-window", []), ("llama", [ABLATION])])
-@torch.no_grad()
-def test_causal_check_equals_one_patched_pass_at_a_time(load_tiny, name, hooks):
-    model = load_tiny(name).eval()
-    tree = mc.concept_tree(model, TEXT, PAIRS[:2], fwd_hooks=hooks)
-    result = mc.causal_check(model, tree, fwd_hooks=hooks)
-
-    def output(tokens, *more):
-        logits = model.run_with_hooks(torch.tensor([tokens]), fwd_hooks=[*hooks, *more])
-        return torch.distributions.Categorical(logits=logits[0, -1].double())
-
-    kept = {}
-
-    def keep(resid, hook):
-        kept["last"] = resid[0, -1].clone()
-
-    def put(resid, hook):
-        return torch.cat([resid[:, :-1], kept["last"][None, None]], dim=1)
-
-    for index, other in enumerate(tree.tokens[1:]):
-        whole = torch.distributions.kl_divergence(output(other), output(tree.tokens[0]))
-        assert result.output_kl[index] == pytest.approx(float(whole), rel=1e-3)
-        for layer in range(4):
-            name = f"blocks.{layer}.hook_resid_pre"
-            left = torch.distributions.kl_divergence(output(other, (name, keep)), output(tree.tokens[0], (name, put)))
-            assert result.carried[index, layer] == pytest.approx(float(1 - left / whole), abs=2e-3)

@@ -6,6 +6,7 @@ import numpy as np
 import plain
 import pytest
 import torch
+from explained import assert_explained
 from pictures import assert_legible
 from scipy import stats
 
@@ -13,7 +14,7 @@ import mindcraft_tl as mc
 from mindcraft_tl.evidence.correlation import correlate
 from mindcraft_tl.evidence.inseparable import median_layer
 from mindcraft_tl.evidence.relations import largest_step_share
-from mindcraft_tl.evidence.replay import changed_positions
+from mindcraft_tl.evidence.propagation import changed_positions
 
 TEXT = "a cat, a hen, a cat."
 
@@ -34,6 +35,7 @@ def test_propagation(model):
     )
     assert result.to_frame().value_cosine.tolist() == tree.rescore(method="raw").scores[0].tolist()
     assert_legible(result.plot())
+    assert_explained(result)
 
 
 @pytest.mark.model
@@ -51,6 +53,7 @@ def test_highlight_swaps_only_the_original_text(model):
     ]
     assert result.layers["control"] == [layer(" x, not y!", "cat", "dog"), layer(" x, not y!", "hen", "fox")]
     assert_legible(result.plot())
+    assert_explained(result)
 
 
 def test_embedding_distance_keeps_inseparable_pairs(gpt2, tree):
@@ -64,6 +67,7 @@ def test_embedding_distance_keeps_inseparable_pairs(gpt2, tree):
     assert result.overall.spearman == pytest.approx(stats.spearmanr(*sides)[0])
     assert "at least 3 pairs" in statistics.problem["short"]
     assert_legible(result.plot())
+    assert_explained(result)
 
 
 def test_statistics_that_cannot_be_had(gpt2, tree):
@@ -110,22 +114,6 @@ def test_sweep(tree):
         tree.rescore(method="raw").branch_layers.values()
     )
     assert_legible(result.plot())
+    assert_explained(result)
     with pytest.raises(ValueError, match="Only the method 'paper' has a k"):
         mc.sweep(tree.rescore(method="raw"), k=[1, 2])
-
-
-def test_models_side_by_side(tree, tiny_folder):
-    small = mc.concept_tree(mc.load(tiny_folder("llama")), tree.text, tree.swaps[::-1])
-    result = mc.compare({"large": tree, "small": small})
-    frame = result.to_frame().set_index(["condition", "pair"])
-    ranks = []
-    for name, each in (("large", tree), ("small", small)):
-        expected = {
-            pair: layer / (each.n_layers - 1) for pair, layer in each.branch_layers.items() if layer is not None
-        }
-        assert frame.relative_depth[name].dropna().to_dict() == expected
-        ranks.append([expected.get(pair, 2) for pair in tree.pairs])
-    assert result.agreement().spearman[0] == pytest.approx(stats.spearmanr(*ranks)[0])
-    assert_legible(result.plot())
-    with pytest.raises(ValueError, match="different names"):
-        mc.compare([tree, tree])

@@ -5,11 +5,13 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import torch
+from explained import assert_explained
 from pictures import assert_legible, by_gid, visible_texts
 
 import mindcraft_tl as mc
-from mindcraft_tl.evidence.stability import PREFIXES
-from mindcraft_tl.evidence.verdicts import against_others
+from mindcraft_tl.evidence.changes import PREFIXES, other_rounding
+from mindcraft_tl.evidence.judging import against_others
+from mindcraft_tl.model import Setup, read
 
 TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "pilot/goose", "north/south", "and/but", "she/it"]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXT}]
@@ -79,15 +81,19 @@ def test_whether_any_word_would_do(own, others, same, words):
     [
         {"method": "paper", "k": 5},
         {"method": "causal"},
-        {"method": "causal", "answers": ("a", "b")},
+        {"method": "causal", "answers": ("a", mc.Foil("bc"))},
+        {"method": "read"},
+        {"method": "read", "answers": (["a", "e"], ["b", "cd"])},
         {"method": mc.Method("mine", site="hook_mlp_out", basis=lambda x, layer: x.relu(), k=20, tau=0.8)},
         {"method": "stable", "tau": 0.9, "fwd_hooks": [ABLATION]},
     ],
-    ids=["paper", "causal", "answers", "a user's method", "hooks"],
+    ids=["paper", "causal", "a foil", "read", "sets", "a user's method", "hooks"],
 )
 def test_verdicts_follow_the_trees_built_again(model, options):
+    pairs = PAIRS[:4] if options["method"] == "read" else PAIRS
+
     def build(text=TEXT, **changes):
-        return mc.concept_tree(model, text, PAIRS, **{"prepend_bos": True} | options | changes)
+        return mc.concept_tree(model, text, pairs, **{"prepend_bos": True} | options | changes)
 
     tree, hooks = build(), options.get("fwd_hooks", ())
     result = mc.verdicts(model, tree, n=0, prefixes=["So: ", "Well. "], fwd_hooks=hooks)
@@ -95,7 +101,7 @@ def test_verdicts_follow_the_trees_built_again(model, options):
     settings = [tree.rescore(tau=1 - (1 - tree.tau) * factor) for factor in (0.9, 1.1)]
     settings += [tree.rescore(k=tree.scoring.k + step) for step in (-1, 1) if tree.scoring.k]
     frame, causal = result.to_frame().set_index("pair"), build(method="causal", k=None, tau=None)
-    for pair, rounded in zip(PAIRS, result.stability.variants.layers["bfloat16"], strict=True):
+    for pair, rounded in zip(pairs, result.stability.variants.layers["bfloat16"], strict=True):
         own = tree.branch_layers[pair]
         by_setting, by_context = ([each.branch_layers[pair] for each in trees] for trees in (settings, contexts))
         if pair == "she/it":
@@ -105,11 +111,13 @@ def test_verdicts_follow_the_trees_built_again(model, options):
         elif not all(near(own, layer) for layer in by_context):
             expected = "contextual"
         else:
-            expected = tree.scoring.unbranched if own is None else "firm"
+            expected = tree.no_layer if own is None else "firm"
         ranked = sorted([own, rounded, *by_setting, *by_context], key=lambda layer: 4 if layer is None else layer)
         assert (frame.verdict[pair], result.ranges[pair]) == (expected, (ranked[0], ranked[-1]))
         assert f"arrives at layer {causal.branch_layers[pair]}" in frame.reason[pair]
     assert frame.effect.tolist() == pytest.approx(list(causal.effects.values()))
+    assert result.causal.answers == tree.answers and result.causal.solved == causal.solved
+    assert_explained(result)
 
 
 @pytest.mark.model
@@ -117,14 +125,14 @@ def test_a_model_with_a_known_answer(model):
     """Only layer 1 moves anything between positions: the effect arrives there, and the values show it in layer 2."""
     for layer in (0, 2, 3):
         model.blocks[layer].attn.W_O.data.zero_()
-    for method, tau, layer in (("raw", 0.9999, 2), ("causal", None, 1)):
+    for method, tau, layer in (("raw", 0.9999, 2), ("causal", None, 1), ("read", None, 1)):
         result = mc.verdicts(model, mc.concept_tree(model, TEXT, ["pilot/goose"], method=method, tau=tau))
         columns = ["branch_layer", "verdict", "earliest", "latest", "arrives"]
         assert result.to_frame()[columns].to_numpy().tolist() == [[layer, "firm", layer, layer, 1]]
-        assert ("near the branch" in result.reasons["pilot/goose"]) == (method == "raw")
+        assert ("near the branch" in result.reasons["pilot/goose"]) == (method != "causal")
         assert result.summary() == f"The branch is firm for 1 of 1 pair: “pilot/goose” at layer {layer}."
     model.blocks[1].attn.W_O.data.zero_()
-    for method, verdict in (("raw", "inseparable"), ("causal", "no effect")):
+    for method, verdict in (("raw", "inseparable"), ("causal", "no effect"), ("read", "no effect")):
         result = mc.verdicts(model, mc.concept_tree(model, TEXT, ["pilot/goose"], method=method))
         assert result.verdicts == {"pilot/goose": verdict} and pd.isna(result.to_frame().arrives[0])
         assert "no other word was tried" in str(result) and "no more than rounding" in result.reasons["pilot/goose"]
@@ -136,6 +144,39 @@ def test_a_branch_is_not_firm_until_a_prefix_has_been_tried(tiny_model):
     assert result.verdicts == {"b/d": "untested"} and "pass prefixes=True" in str(result)
     asked = mc.verdicts(tiny_model, tree, n=0, prefixes=True, fwd_hooks=[ABLATION])
     assert asked.verdicts == {"b/d": "firm"} and len(asked.stability.prefixed) == len(PREFIXES)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_is_firm_only_if_it_holds_under_other_rounding(tiny_folder, dtype):
+    half = mc.load(tiny_folder("llama"), dtype=dtype, device="cpu")
+    tree = mc.concept_tree(half, "a b c", "b/d", method="raw", tau=0.999)
+    result = mc.verdicts(half, tree, n=0, prefixes=["So: "])
+    assert result.verdicts == {"b/d": "firm"} and "other rounding" in str(result) and not result.stability.skipped
+
+    plain = Setup(half)
+    before, after = (read(each, tree.tokens, ["attn.hook_v"])[0] for each in (plain, other_rounding(plain, tree)[1]))
+    assert 1e-3 < (after - before).norm() / before.norm() < 0.1
+
+    variants = result.stability.variants
+    variants = replace(variants, layers=variants.layers | {"other rounding": [None]})
+    assert replace(result, stability=replace(result.stability, variants=variants)).verdicts == {"b/d": "fragile"}
+
+
+def test_a_small_effect_is_not_measurable_in_bfloat16(tiny_folder):
+    def verdicts(dtype):
+        model = mc.load(tiny_folder("llama"), dtype=dtype, device="cpu")
+        for block in model.blocks:
+            block.attn.W_O.data.mul_(1e-3)
+        tree = mc.concept_tree(model, TEXT, ["pilot/goose"], method="causal")
+        return mc.verdicts(model, tree, n=0, prefixes=["So: "]), mc.causal_check(model, tree)
+
+    result, check = verdicts("bfloat16")
+    assert result.verdicts == {"pilot/goose": "not measurable in bfloat16"}
+    for each in (result, check):
+        assert "not measurable in bfloat16" in str(each) and "no effect" not in (str(each) + each.to_latex()).lower()
+    result, _ = verdicts("float32")
+    assert result.verdicts == {"pilot/goose": "fragile"}
+    assert "rests on an effect that is not measurable in bfloat16" in result.reasons["pilot/goose"]
 
 
 def test_a_conversation_and_a_reading_at_the_word(tiny_model):
@@ -176,6 +217,7 @@ def test_marks_follow_the_verdicts(judged):
     [
         ({"n": -1}, ValueError, "n=-1 is out of range"),
         ({"prefixes": [3]}, TypeError, "A prefix is a string"),
+        ({"prefixes": [""]}, ValueError, "An empty prefix"),
         ({"prefixes": 3}, TypeError, "A prefix is a string"),
     ],
 )
