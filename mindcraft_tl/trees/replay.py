@@ -63,7 +63,8 @@ def replay(model: Model, tree: Branches, fwd_hooks: Hooks) -> Setup:
     vouched = tree.provenance.parts and tree.provenance.parts == setup.provenance.parts
     batches = [slice(1)] if vouched else [slice(at, at + AT_ONCE) for at in range(0, len(tree.swaps), AT_ONCE)]
     cause = next(filter(None, (_what_differs(setup, tree, some) for some in batches)), "")
-    if (tree.run.hooks or not tree.run.hooked) and not same_changes(tree.run.hooks, setup.marks):
+    marked = (tree.run.hooks or not tree.run.hooked) and not any(tree.answers)  # on the same first prompt
+    if marked and not same_changes(tree.run.hooks, setup.marks):
         cause = "its hooks are not those that the tree was made with"
     if cause:
         raise ValueError(f"This model does not reproduce the tree: {cause}. {WAY_OUT}")

@@ -42,13 +42,13 @@ def test_a_pair_with_no_effect_has_no_share_though_it_branches_in_the_last_layer
 
 @pytest.mark.parametrize(
     ("name", "hooks", "answers"),
-    [("gpt2", [], None), ("mistral-window", [], (["a", "e"], mc.Foil("b"))), ("llama", [ABLATION], None)],
+    [("gpt2", [], None), ("mistral", [], (["a", "e"], mc.Foil("b"))), ("llama", [ABLATION], None)],
 )
 @torch.no_grad()
 def test_it_equals_one_patched_pass_at_a_time(load_tiny, name, hooks, answers):
     model = load_tiny(name).eval()
     method = "read" if answers else "paper"
-    tree = mc.concept_tree(model, TEXT + " is", PAIRS[:2], method=method, fwd_hooks=hooks, answers=answers)
+    tree = mc.concept_tree(model, TEXT, PAIRS[:2], method=method, fwd_hooks=hooks, answers=answers)
     result = mc.causal_check(model, tree, fwd_hooks=hooks)
     kept = {}
 

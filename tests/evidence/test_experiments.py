@@ -13,8 +13,8 @@ from scipy import stats
 import mindcraft_tl as mc
 from mindcraft_tl.evidence.correlation import correlate
 from mindcraft_tl.evidence.inseparable import median_layer
-from mindcraft_tl.evidence.relations import largest_step_share
 from mindcraft_tl.evidence.propagation import changed_positions
+from mindcraft_tl.evidence.relations import largest_step_share
 
 TEXT = "a cat, a hen, a cat."
 

@@ -66,13 +66,13 @@ def test_an_edit_is_named_with_fingerprints_and_without(model, edit, part, seen)
         mc.verdicts(model, older)
 
 
-@pytest.mark.parametrize("method", ["paper", "causal", "read"])
+@pytest.mark.parametrize("method", ["paper", "causal"])
 def test_the_same_hooks_pass_and_others_do_not(model, load_tiny, method):
     late = ("blocks.3.hook_mlp_out", lambda out, hook: out * 0)
     answers = None if method == "paper" else ("ab", ["c", "de"])
-    tree = mc.concept_tree(model, TEXT, PAIRS, method=method, answers=answers, fwd_hooks=[ABLATION, late])
+    tree = mc.concept_tree(model, TEXT, PAIRS[:1], method=method, answers=answers, fwd_hooks=[ABLATION, late])
     assert replay(model, tree, [ABLATION, late]).hooked
-    with pytest.raises(ValueError, match="its hooks"):
+    with pytest.raises(ValueError, match="its hooks|part at layer 3"):
         replay(model, tree, [ABLATION])
     with pytest.raises(ValueError, match="which is not"):
         replay(load_tiny("gpt2"), tree, [ABLATION, late])

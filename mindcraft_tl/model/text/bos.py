@@ -55,6 +55,8 @@ def named_tokens(model: Model, name: str) -> Tokens:
     tokenizer = model.tokenizer
     tokens = tuple(tokenizer.encode(name[:200], add_special_tokens=False))
     special = tokenizer.added_tokens_decoder
+    if len(tokens) > 1 and name in (vocabulary := tokenizer.get_vocab()):  # special only to a related model
+        tokens = (vocabulary[name],)
     if tokenizer.decode(tokens) != name or not (len(tokens) == 1 or (tokens and special.keys() >= set(tokens))):
         examples = ", ".join(repr(str(token)) for token in list(special.values())[:3])
         raise ValueError(

@@ -62,9 +62,17 @@ def test_prompts_that_were_built_differently_are_refused_with_a_way_to_match_the
     assert matched.tokens == ours.tokens and not mc.compare([ours, matched]).caveats
     with pytest.raises(ValueError, match="its chat template.*apply_chat_template"):
         mc.compare([ours, grow(tuned, chat=True, prepend_bos=None)])
-    with pytest.raises(ValueError, match="built differently"), pytest.warns(UserWarning, match="another text"):
-        mc.compare([ours, mc.concept_tree(tuned, f"So: {TEXT}", PAIRS, method="read", prepend_bos="<s>")])
-        mc.compare([ours, mc.concept_tree(tuned, f"So: {TEXT}", PAIRS, method="read", prepend_bos=False)])
+
+
+def test_another_text_is_said_and_its_prompts_must_still_be_built_alike(base):
+    def other(**options):
+        tree = mc.concept_tree(base, f"So: {TEXT}", PAIRS, method="read", **options)
+        return replace(tree, provenance=replace(tree.provenance, revision="later"))
+
+    with pytest.warns(UserWarning, match="another text"):
+        assert "differ by context too" in mc.compare([grow(base), other(prepend_bos=True)]).summary()
+    with pytest.raises(ValueError, match="'later' has no BOS token"):
+        mc.compare([grow(base), other(prepend_bos=False)])
 
 
 def test_an_older_file_shows_its_vocabulary_by_its_tokens(base, tuned):
