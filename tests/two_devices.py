@@ -14,16 +14,16 @@ from contextlib import contextmanager
 from functools import cache
 
 import torch
+from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.backend_registration import _DummyBackendModule as BackendModule
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend as set_up_backend
 
+AVAILABLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 aten, CPU = torch.ops.aten, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
 _tally = Counter()
 
 
-class Accelerator(BackendModule):
+class Accelerator(getattr(backend_registration, "_DummyBackendModule", object)):
     """What `torch.cuda` is to CUDA. `asked` holds the devices on which a real one would have opened a context."""
 
     free, total, cached = 8 * 10**9, 8 * 10**9, 0
@@ -83,7 +83,8 @@ def _device_of(op, tensors):
     for each in (each for each in tensors if each.device != device and (each.ndim or not each.is_cpu)):
         if op not in ("index", "_index_put_impl_") or not each.is_cpu or each is tensors[0] or each.is_floating_point():
             raise RuntimeError(f"Expected all tensors to be on the same device in {op}: {device} and {each.device}")
-        _count(each, device)
+        if op != "index":  # which has made its own copy by now
+            _count(each, device)
     return device
 
 
@@ -117,7 +118,7 @@ def _kernel(op, *args, **kwargs):
 @cache
 def install():
     """Add the two devices to this process, for good."""
-    set_up_backend("sim", Accelerator())
+    backend_registration._setup_privateuseone_for_python_backend("sim", Accelerator())
     torch.accelerator.empty_cache = lambda: None  # there is no allocator to ask
     library = torch.library.Library("_", "IMPL")
     library.fallback(_kernel, "PrivateUse1")

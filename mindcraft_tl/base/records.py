@@ -79,7 +79,12 @@ def _edited_parts(ours: Provenance, theirs: Provenance) -> list[str]:
     comparable = _storage(ours) == _storage(theirs)
     return [part for part, mark in ours.parts.items() if comparable and _both_differ(mark, theirs.parts.get(part))]
 
-# %% ../../nbs/base/records.ipynb #4bf44f09
+# %% ../../nbs/base/records.ipynb #ce6cd0f8
+def _form(source: Provenance) -> tuple[object, ...]:
+    unmerged = source.adapter is not None and source.dtype.endswith("16")
+    return source.quantisation, source.processed_weights, source.dtype == "float16", unmerged
+
+
 def _other_weights(ours: Provenance, theirs: Provenance) -> list[str]:
     if edited := _edited_parts(ours, theirs):
         return [f"the weights differ in the {in_words(edited)}"]
@@ -87,9 +92,8 @@ def _other_weights(ours: Provenance, theirs: Provenance) -> list[str]:
         return ["the model weights differ"]
     if not _both_differ(ours.weights, theirs.weights):
         return []
-    forms = {(each.quantisation, each.processed_weights, each.dtype == "float16") for each in (ours, theirs)}
     signs = {
-        "the model weights differ": len(forms) == 1,
+        "the model weights differ": _form(ours) == _form(theirs),
         "the revision differs": _both_differ(ours.revision, theirs.revision),
         "the adapter differs": ours.adapter != theirs.adapter,
         "the name differs": ours.model.rpartition("/")[2].lower() != theirs.model.rpartition("/")[2].lower(),

@@ -11,6 +11,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
@@ -28,8 +29,14 @@ def check_destination(path: PathLike) -> Path:
     target = Path(path).expanduser()
     if target.is_dir():
         raise ValueError(f"{str(path)!r} is a folder. Give the name of a file.")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{str(path)!r} is a device or a pipe, which saving would replace. Give the name of a file.")
     if not target.parent.is_dir():
         raise ValueError(f"Cannot write {str(path)!r}: its folder does not exist. Create it first.")
+    if target.exists() and not (target.stat().st_mode & 0o222 and os.access(target, os.W_OK)):
+        raise PermissionError(f"{str(path)!r} is write-protected. Choose another name, or make it writable.")
+    if not os.access(target.resolve().parent, os.W_OK | os.X_OK):
+        raise PermissionError(f"Cannot write {str(path)!r}: its folder is write-protected. Choose another folder.")
     return target
 
 # %% ../../nbs/base/storage.ipynb #1280bddc
@@ -45,8 +52,14 @@ def write_atomically(path: PathLike, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
+    except OSError as error:  # which would name the draft
+        kept = " The file that was there is unchanged." if replacing else ""
+        failure = type(error)(f"Cannot write {str(path)!r}: {error.strerror or error}.{kept}")
+        failure.errno = error.errno
+        raise failure from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 # %% ../../nbs/base/storage.ipynb #58f3f8f1
 def _checksum(record: str, tensors: Mapping[str, Tensor]) -> str:

@@ -165,6 +165,11 @@ class Outputs:
             return (self.log_probs() * readouts.weights[chosen]).sum(-1)
         return require_finite((self.rows.cpu().double() * linear[0][chosen]).sum(-1) + linear[1][chosen], "The output")
 
+# %% ../../../nbs/model/engine/outputs.ipynb #29fe08da
+def _through(model: Model, part: Any, states: Tensor) -> Any:
+    weights = next((each for each in part.parameters() if not each.is_meta), None)
+    return part(states.to(device_of(model) if weights is None else weights.device, dtype_of(model)))
+
 # %% ../../../nbs/model/engine/outputs.ipynb #2660a643
 def decode_states(model: Model, states: Float[Tensor, "pos d_model"]) -> Float[Tensor, "pos d_vocab"]:
     """The log-probabilities that the model would give if `states` came out of its last layer."""
@@ -174,12 +179,11 @@ def decode_states(model: Model, states: Float[Tensor, "pos d_model"]) -> Float[T
         )
 
     def decode() -> Any:
-        weights = model.unembed.W_U
-        normed = model.ln_final(
-            states[None].to(device_of(model) if weights.is_meta else weights.device, dtype_of(model))
-        )
+        normed = _through(model, model.ln_final, states[None])
+        if hasattr(model, "prediction_head"):
+            normed = _through(model, model.prediction_head, normed)
         if _unembedding(model) is None or hooked_modules(model.unembed.modules()):
-            return _finish(model, model.unembed(normed))[0]
+            return _finish(model, _through(model, model.unembed, normed))[0]
         return Outputs(model, FINAL_STATE, normed[0]).logits()
 
     return torch.log_softmax(take_turn(model, decode).to("cpu", torch.float32), dim=-1)

@@ -84,8 +84,7 @@ def _adapted_weight(layer: Any) -> Float[Tensor, "d_out d_in"]:
     base = layer.get_base_layer()
     check_in_memory(base)
     weight: Tensor = dequantise() if (dequantise := _dequantiser(base)) else base.weight
-    weight = weight + lora_update(layer)
-    return weight.T if layer.fan_in_fan_out else weight
+    return (weight.T if layer.fan_in_fan_out else weight) + lora_update(layer)
 
 # %% ../../../nbs/model/weights/matrices.ipynb #f28756e9
 def head_weights(model: Model, layer: int, which: Projection) -> Float[Tensor, "head d_in d_out"]:

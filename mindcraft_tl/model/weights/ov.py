@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..anatomy.architecture import Model, shape_of
+from ..anatomy.architecture import Model, hf_config, shape_of
 from ..anatomy.locks import lock_of
 from ..anatomy.sites import HEAD_OUT, hook_name
 from .matrices import head_weights, value_weights
@@ -27,14 +27,22 @@ def require_heads(model: Model) -> None:
             "need a model with attention in every layer."
         )
 
+# %% ../../../nbs/model/weights/ov.ipynb #3582ff4d
+def _require_linear(model: Model) -> None:
+    config = hf_config(model) or model.cfg
+    if clip := getattr(getattr(config, "attn_config", config), "clip_qkv", None):
+        raise ValueError(
+            f"{model.cfg.model_name} clamps its values to ±{clip:g} (clip_qkv), so W_V W_O is not what its heads "
+            "write, and it has no lenses. Use a model without clip_qkv, such as OLMo 2."
+        )
+
 # %% ../../../nbs/model/weights/ov.ipynb #1d5e4677
 def ov_sum(model: Model, heads: Mapping[int, list[int]]) -> Float[Tensor, "d_model d_model"]:
     """The sum of W_V W_O over the heads listed for each layer, in float32 on the CPU."""
+    _require_linear(model)
     shape = shape_of(model)
-    total, group = (
-        torch.zeros(shape.d_model, shape.d_model, dtype=torch.float32, device="cpu"),
-        shape.n_heads // shape.n_kv_heads,
-    )
+    total = torch.zeros(shape.d_model, shape.d_model, dtype=torch.float32, device="cpu")
+    group = shape.n_heads // shape.n_kv_heads
     with torch.autocast("cpu", enabled=False):
         for layer, chosen in heads.items():
             values = value_weights(model, layer)[[head // group for head in chosen]].to("cpu", torch.float32)

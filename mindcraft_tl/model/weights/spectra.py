@@ -24,6 +24,7 @@ from xxhash import xxh3_128
 from ...base.checks import whole_number
 from ...base.storage import read_result, write_result
 from ..anatomy.architecture import Model, check_model, shape_of
+from .fingerprints import edit_marks
 from .matrices import value_weights
 from .provenance import warn_if_processed
 
@@ -89,15 +90,25 @@ def _write_cached(fingerprint: str, spectra: Spectra) -> bool:
         return False
     return True
 
-# %% ../../../nbs/model/weights/spectra.ipynb #603328cf
+# %% ../../../nbs/model/weights/spectra.ipynb #0d28366f
 MEMORY_LIMIT = 256 * 2**20  # bytes
 _known: WeakKeyDictionary[Model, dict[int, tuple[str, Spectra]]] = WeakKeyDictionary()
+_hashed: WeakKeyDictionary[Model, dict[int, tuple[bytes, str]]] = WeakKeyDictionary()
 
 
+def _layer_fingerprint(model: Model, layer: int, weights: Tensor) -> str:
+    if weights.is_cpu:
+        return _fingerprint(weights)
+    (mark,), hashed = edit_marks([weights]), _hashed.setdefault(model, {})
+    if layer not in hashed or hashed[layer][0] != mark:
+        hashed[layer] = mark, _fingerprint(weights)
+    return hashed[layer][1]
+
+# %% ../../../nbs/model/weights/spectra.ipynb #603328cf
 def layer_spectra(model: Model, layer: int) -> Spectra:
     """The spectrum of the whole layer, and those of its key/value heads, stacked. Callers must not edit them."""
     weights, known = value_weights(model, layer), _known.setdefault(model, {})
-    fingerprint, large = _fingerprint(weights), weights.numel() >= LARGE_LAYER
+    fingerprint, large = _layer_fingerprint(model, layer, weights), weights.numel() >= LARGE_LAYER
     if layer in known and known[layer][0] == fingerprint:
         return known[layer][1]
     cached = _read_cached(fingerprint) if large else None

@@ -6,6 +6,8 @@ import torch
 import transformers
 
 import mindcraft_tl as mc
+from mindcraft_tl.model import decode_states
+from mindcraft_tl.model.anatomy import families
 from mindcraft_tl.model.anatomy.architecture import attention_layers
 from mindcraft_tl.model.weights.matrices import head_weights
 
@@ -87,3 +89,44 @@ def test_a_family_that_transformer_lens_does_not_know(tmp_path):
     transformers.CTRLConfig().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="ctrl model, which this version of TransformerLens does not know"):
         mc.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "misread", "read"),
+    [("cohere", "4.1.0", "4.2.0"), ("cohere2", "4.0.0", "4.10"), ("falcon-40b", "4.3.0", "4.5.0")],
+)
+def test_refused_on_the_releases_that_misread_it(name, misread, read, monkeypatch):
+    monkeypatch.setattr(families, "version", lambda _: read)
+    families.check_family(name, tiny.config(name))
+    monkeypatch.setattr(families, "version", lambda _: misread)
+    with pytest.raises(ValueError, match=f"{misread} misreads it"):
+        families.check_family(name, tiny.config(name))
+
+
+def test_a_decoder_that_is_set_to_see_both_ways(tiny_folder):
+    model, hf = mc.load(tiny_folder("llama")), tiny.plain_model(tiny_folder("llama"))
+    hf.config.is_causal = model.original_model.config.is_causal = False
+    for call in (lambda: mc.load(hf), lambda: mc.concept_tree(model, TEXT, PAIRS)):
+        with pytest.raises(ValueError, match="not a decoder-only model with causal attention"):
+            call()
+
+
+@torch.no_grad()
+def test_states_are_decoded_through_a_prediction_head():
+    sizes = {"vocab_size": 264, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1)
+    config = transformers.AutoConfig.for_model("modernbert-decoder", **sizes, **special)
+    hf = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model, seen = mc.load(hf, tokenizer=tiny.tokenizer()), []
+    hf.model.final_norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
+    expected = hf(TOKENS).logits[0].log_softmax(-1)
+    torch.testing.assert_close(decode_states(model, seen[0]), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["olmo", "mpt"])
+def test_heads_that_clamp_their_values_have_no_lens(name):
+    config = tiny.config(name)
+    getattr(config, "attn_config", config).clip_qkv = 8.0
+    model = mc.load(transformers.AutoModelForCausalLM.from_config(config), tokenizer=tiny.tokenizer())
+    with pytest.raises(ValueError, match="clamps its values to ±8"):
+        mc.lens(model, [(0, 0)])

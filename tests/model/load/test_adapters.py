@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 
 import peft
 import pytest
@@ -144,14 +145,71 @@ def test_an_adapter_whose_base_has_one_too(adapter, tiny_folder, tmp_path):
         mc.load(adapter)
 
 
-def test_merging_in_bfloat16(llama, tmp_path):
-    theirs = tuned(llama().bfloat16())
+def small(model):
+    """With an update of about a hundredth of the weights, as a fine-tune's is."""
+    for name, weights in model.named_parameters():
+        if "lora_B" in name:
+            weights.data *= 0.02
+    return model
+
+
+@torch.no_grad()
+def test_a_small_update_is_kept_in_bfloat16(llama, tmp_path):
+    theirs = small(tuned(llama().bfloat16(), target_modules="all-linear", modules_to_save=["norm"]))
     theirs.save_pretrained(tmp_path)
-    ours, wide = [mc.load(theirs), mc.load(tmp_path, "bfloat16")], mc.load(theirs, "float32")
     layer = theirs.get_base_model().model.layers[1].self_attn.v_proj
-    exact = layer.weight.float() + layer.scaling["default"] * layer.lora_B.default.weight @ layer.lora_A.default.weight
-    torch.testing.assert_close(torch.cat(list(head_weights(wide, 1, "V")), 1), exact.T)
-    assert {weights_checksum(model) for model in ours} == {weights_checksum(mc.load(theirs.merge_and_unload()))}
+    update = (layer.scaling["default"] * layer.lora_B.default.weight @ layer.lora_A.default.weight).T
+
+    def error(model):
+        return (
+            torch.cat(list(head_weights(model, 1, "V")), 1).float() - layer.weight.T - update
+        ).norm() / update.norm()
+
+    ours, wide = [mc.load(theirs), mc.load(tmp_path, "bfloat16")], mc.load(theirs, "float32")
+    assert error(wide) < 1e-4 and all(error(model) < 0.01 for model in ours)
+    assert provenance(ours[0]).same_weights(replace(provenance(ours[1]), adapter="default"))
+    assert not provenance(wide).differences(provenance(ours[0]))
+    flows = [mc.concept_flow(model, "An ox ran by", "ox/hen", components=True) for model in (ours[0], wide)]
+    torch.testing.assert_close(flows[0].heads, flows[1].heads, atol=0.05, rtol=0)
+    assert error(mc.load(theirs.merge_and_unload())) > 0.1
+
+
+def test_an_update_that_must_be_merged_is_refused_where_bfloat16_would_lose_it(tiny_folder):
+    def pythia():
+        return tuned(tiny.plain_model(tiny_folder("neox")).bfloat16(), target_modules=["query_key_value", "dense"])
+
+    with pytest.raises(ValueError, match=r"rounding to bfloat16 would put an error of \d\d% .* Load it in float32"):
+        mc.load(small(pythia()))
+    assert weights_checksum(mc.load(pythia())) == weights_checksum(mc.load(pythia().merge_and_unload()))
+
+
+@pytest.mark.parametrize("edited", ["v_proj.base_layer", "lora_B", "embed_tokens", "."])
+def test_every_edit_of_a_peft_model_is_followed(edited, llama):
+    theirs = tuned(llama())
+    model = mc.load(theirs)
+    for name, weights in theirs.named_parameters():
+        if edited in name:
+            weights.data *= 1.1
+    scores = mc.concept_tree(model, TEXT, PAIRS, "stable").scores
+    assert scores.equal(mc.concept_tree(mc.load(theirs), TEXT, PAIRS, "stable").scores)
+    with torch.no_grad():
+        torch.testing.assert_close(model(TOKENS), theirs(TOKENS).logits, atol=2e-4, rtol=1e-4)
+
+
+def test_an_edit_that_cannot_be_followed_is_refused(llama):
+    theirs = tuned(llama())
+    with theirs.disable_adapter():
+        base = mc.load(theirs)
+    layer, expected = theirs.get_base_model().model.layers[1].self_attn.v_proj, provenance(mc.load(llama()))
+    layer.lora_B.default.weight.data *= 2
+    assert mc.concept_tree(base, TEXT, PAIRS).provenance.same_weights(expected)
+    layer.base_layer.weight.data *= 2
+    half = tuned(llama().bfloat16())
+    unmerged = mc.load(half)
+    half.merge_adapter()
+    for model in (base, unmerged):
+        with pytest.raises(ValueError, match="adapters switched or merged. Pass it to mindcraft_tl.load again"):
+            mc.concept_tree(model, TEXT, PAIRS)
 
 
 def test_the_state_of_the_adapter_is_followed(llama, adapter):

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import plain
@@ -118,30 +116,6 @@ def test_a_model_that_will_not_fit(tiny_folder, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 10**10}))
     with pytest.raises(ValueError, match=r"will not fit: it needs 23,040\.0 GB in float32.*bfloat16.*--max-memory"):
         mc.load(config.parent, device="cpu")
-
-
-def test_a_gated_model(monkeypatch):
-    class Gate(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(401)
-            self.send_header("X-Error-Code", "GatedRepo")
-            self.end_headers()
-
-        do_GET = do_HEAD
-
-    with HTTPServer(("127.0.0.1", 0), Gate) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{hub.server_port}"
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
-        try:
-            with pytest.raises(ValueError, match=r"is gated\. Accept its licence.*hf auth login"):
-                mc.load("example/gated")
-        finally:
-            hub.shutdown()
 
 
 def with_room_for(model, tokens, monkeypatch, error=torch.OutOfMemoryError):

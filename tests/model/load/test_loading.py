@@ -42,6 +42,30 @@ def test_a_transformers_model_is_shared_and_left_unchanged(name, tiny_folder):
     assert tiny.state_of(hf) == before and (tokenizer.special_tokens_map, tokenizer.encode("a")) == words
 
 
+@pytest.mark.parametrize("name", ["neox", "gpt2", "falcon", "bloom", "phi3"])
+def test_an_edit_of_a_fused_projection_is_followed(name, tiny_folder):
+    hf = tiny.plain_model(tiny_folder(name))
+    model = mc.load(hf)
+    before = scores(model)
+    for where, weights in hf.named_parameters():
+        if any(fused in where for fused in ("query_key_value", "c_attn", "qkv_proj", "gate_up_proj")):
+            weights.data[-5:] *= 3
+    assert not torch.allclose(scores(model), before, atol=1e-4) and scores(model).equal(scores(mc.load(hf)))
+    with torch.no_grad():
+        torch.testing.assert_close(model(tokens := torch.arange(9)[None]), hf(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_edits_on_both_sides_are_kept_unless_they_meet(tiny_folder):
+    hf = tiny.plain_model(tiny_folder("neox"))
+    model, fused = mc.load(hf), [layer.attention.query_key_value.weight.data for layer in hf.gpt_neox.layers]
+    model.blocks[0].attn.W_V.data[2] = 0
+    fused[1] *= 2
+    assert not mc.value_spectrum(model, 0, head=2).values.any()
+    fused[0] *= 2
+    with pytest.raises(ValueError, match="the same weight was edited here too"):
+        scores(model)
+
+
 def test_a_model_fresh_from_mixed_precision_training(tiny_folder):
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
