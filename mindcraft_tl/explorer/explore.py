@@ -7,32 +7,33 @@ __all__ = ['explore']
 
 # %% ../../nbs/explorer/explore.ipynb #9b23cd16
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from ..base.conversations import PromptLike
+from ..base.conversations import PromptLike, check_prompt
+from ..base.records import Bos, Chat
 from ..base.storage import PathLike
 from ..base.swaps import Pairs, parse_pairs
 from ..discover.suggest import choose_llm, suggest_pairs
-from .bench import Workbench, reading
+from .bench import Workbench
 from .session import Session, check_count
 from .widgets import Explorer
-from ..model import Hook, Model, check_hooks, check_model, shape_of
-from ..model.engine.answers import Answers
-from ..trees.build import concept_tree
-from ..trees.choosing import change_method, choose_method
+from ..model import Hooks, Model, Setup, check_hooks
+from ..trees.build import TreeAnswers, concept_tree
+from ..trees.choosing import change_method, choose_method, held_k
 from ..trees.methods import Method
 from ..trees.replay import replay
 from ..trees.tree import ConceptTree
 
 # %% ../../nbs/explorer/explore.ipynb #5859d006
-def _changed(bench: Workbench, tree: ConceptTree, method: Method) -> ConceptTree:
-    if method == tree.scoring and method.paper_k == tree.scoring.paper_k:
+def _changed(bench: Workbench, tree: ConceptTree, method: Method, k: int | None) -> ConceptTree:
+    if method == tree.scoring and held_k(method, k or tree.k) == tree.k:
         return tree
-    if reading(method) == reading(tree.scoring):
-        return tree.rescore(method=method)
-    return bench.tree(tree, tree.text, dict.fromkeys(tree.swaps), method)
+    if method.measures == tree.scoring.measures:
+        return tree.rescore(k, method=method)
+    answers = tree.answers if method.takes_answers else [None] * len(tree.swaps)
+    return bench.tree(tree, tree.text, dict(zip(tree.swaps, answers, strict=True)), method)
 
 # %% ../../nbs/explorer/explore.ipynb #2c7e6592
 def explore(
@@ -42,11 +43,11 @@ def explore(
     method: str | Method | None = None,
     k: int | None = None,
     tau: float | None = None,
-    prepend_bos: bool | None = None,
-    chat: bool = False,
-    fwd_hooks: Iterable[Hook] = (),
+    prepend_bos: Bos = None,
+    chat: Chat = False,
+    fwd_hooks: Hooks = (),
     *,
-    answers: Answers | Mapping[Any, Answers] | None = None,
+    answers: TreeAnswers = None,
     llm: Any = None,
     llm_model: str | None = None,
 ) -> Explorer:
@@ -67,22 +68,23 @@ def explore(
         if isinstance(model, ConceptTree):
             return Explorer(Session(model))
         return Explorer(Session(ConceptTree.load(model), path=os.fspath(model)))
-    check_model(model)
+    shape = Setup(model).shape
     if text is None:
         raise TypeError("The text is missing. Call explore(model, text), or explore(tree) for a tree you have.")
-    suggest, hooks = partial(suggest_pairs, model, llm=choose_llm(llm, llm_model)), check_hooks(model, fwd_hooks)
+    suggest = partial(suggest_pairs, model, llm=choose_llm(llm, llm_model))
+    hooks = check_hooks(model, fwd_hooks)
     if isinstance(text, ConceptTree):
         if (pairs, prepend_bos, chat, answers) != (None, None, False, None):
             raise TypeError("A tree brings its own pairs, answers, prepend_bos and chat. Leave those out.")
         check_count(text.swaps)
         replay(model, text, hooks)
-        bench = Workbench(model, None if text.run.chat else text.run.prepend_bos, text.run.chat, hooks, suggest)
-        tree = _changed(bench, text, change_method(text.scoring, k, ... if tau is None else tau, method))
+        bench = Workbench(model, **text.run.options, fwd_hooks=hooks, suggest=suggest)
+        tree = _changed(bench, text, change_method(text.scoring, k, ... if tau is None else tau, method, text.k), k)
     else:
-        chosen = choose_method("paper" if method is None else method, k, tau, shape_of(model).rank)
-        swaps = suggest(text) if pairs is None else parse_pairs(pairs)
-        check_count(swaps)
+        chosen = choose_method("paper" if method is None else method, k, tau, shape.rank)
         bench = Workbench(model, prepend_bos, chat, hooks, suggest)
-        tree = concept_tree(model, text, swaps, chosen, None, None, prepend_bos, chat, hooks, answers=answers)
+        swaps = bench.suggest(check_prompt(text), 6, chosen) if pairs is None else parse_pairs(pairs)
+        check_count(swaps)
+        tree = concept_tree(model, text, swaps, chosen, k, None, prepend_bos, chat, hooks, answers=answers)
     shared = len(set(tree.answers)) == 1 and not isinstance(answers, Mapping)
     return Explorer(Session(tree, bench, answers=tree.answers[0] if shared else None))

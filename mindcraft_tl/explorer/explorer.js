@@ -31,10 +31,13 @@ const SKELETON = `
 </div>
 <div data-part="answers" class="mc-line">
   <label>answers for <select data-part="scope" aria-label="answers for"></select></label>
-  <input data-part="first" placeholder="after the text" aria-label="answer after the text">
-  <input data-part="second" placeholder="after the swap" aria-label="answer after the swap">
+  <input data-part="first" placeholder="after the text" aria-label="answer after the text"
+    title="Separate several answers with |">
+  <input data-part="second" aria-label="answer after the swap" title="Separate several answers with |">
+  <label title="The second box is only a wrong answer to the text"><input type="checkbox" data-part="foil"> foil</label>
   <button data-do="answers">Use answers</button>
   <span data-part="unanswered" class="mc-muted">Not used yet.</span>
+  <span data-part="answersNote" class="mc-muted"></span>
 </div>
 <div data-zone="tree"></div>
 <div data-panel="tree"></div>
@@ -49,7 +52,7 @@ const SKELETON = `
 
 const ROLES = ["system", "user", "assistant"];
 const same = (a, b) => JSON.stringify(a) === JSON.stringify(b);
-const zoneOf = ({ action }) => ({ flow: "flow", head: "attention" })[action] ?? "tree";
+const zoneOf = ({ action }) => ({ flow: "flow", readers: "flow", head: "attention" })[action] ?? "tree";
 
 function make(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -64,14 +67,13 @@ function button(label, data, properties = {}) {
 }
 
 class Page {
-  constructor(model, el) {
+  constructor(model) {
     this.model = model;
     this.root = make("div", { className: "mc mc-explorer mathjax_ignore tex2jax_ignore", innerHTML: SKELETON });
     // The saved copy is the next output. It is hidden for as long as this element is there, but not in other notebooks.
     const saved = `.mc-still-${model.get("_name")}`;
     const beside = `${saved}:not(.jp-OutputArea *), .jp-OutputArea:has(.mc-explorer) ${saved}`;
     this.root.append(make("style", {}, `${beside} { display: none }`));
-    el.append(this.root);
     const named = (kind) => [...this.root.querySelectorAll(`[data-${kind}]`)].map((each) => [each.dataset[kind], each]);
     [this.parts, this.zones, this.panels] = ["part", "zone", "panel"].map((kind) => Object.fromEntries(named(kind)));
 
@@ -85,7 +87,13 @@ class Page {
     this.turns = [];
     this.drawn = new Map();
     this.listen();
-    this.draw();
+  }
+
+  /** Stand in a view of the widget, and catch up on what the kernel has said meanwhile. */
+  attach(model, el) {
+    this.model = model;
+    el.append(this.root);
+    this.answered();
   }
 
   // ---- From the user to the kernel
@@ -127,7 +135,7 @@ class Page {
         this.score({ [name]: slider.value });
       });
     }
-    for (const box of [parts.first, parts.second]) {
+    for (const box of [parts.first, parts.second, parts.foil]) {
       box.addEventListener("input", () => (this.unsent.add("answers"), this.draw()));
     }
     parts.scope.addEventListener("change", () => this.draw());
@@ -162,6 +170,7 @@ class Page {
       case "suggest":
         return this.submit({ action: data.do, turns });
       case "add": {
+        if (this.stopped) return;
         const typed = parts.pair.value;
         parts.pair.value = "";
         parts.pair.focus();
@@ -178,7 +187,9 @@ class Page {
         this.wanted = controls.keys[data.index];
         return this.submit({ action: "select", pair: this.wanted });
       case "flow":
-        return this.submit({ action: "flow", pair });
+        return this.submit({ action: "flow", pair, words: "words" in data });
+      case "readers":
+        return this.submit({ action: "readers", pair });
       case "head":
         return this.submit({ action: "head", pair, layer: data.layer, head: data.head, group: data.kvHead });
       case "system":
@@ -209,7 +220,8 @@ class Page {
   }
 
   typedAnswers() {
-    return [this.parts.first.value, this.parts.second.value];
+    const { first, second, foil } = this.parts;
+    return [first.value, second.value, foil.checked];
   }
 
   useNumbers() {
@@ -232,11 +244,11 @@ class Page {
 
   submit(request, quietly = false) {
     const content = JSON.parse(JSON.stringify(request));
-    if (!same(this.pending.at(-1)?.content, content)) {
+    if (!this.stopped && !same(this.pending.at(-1)?.content, content)) {
       const id = `${this.id}-${++this.count}`;
       if (!quietly) this.messages = [];
       this.pending.push({ id, content });
-      if (!this.stopped) this.model.send({ id, ...content });
+      this.model.send({ id, ...content });
     }
     this.draw();
   }
@@ -276,8 +288,12 @@ class Page {
     box.setSelectionRange(0, box.value.length); // so that the next pair replaces it, and is not glued to it
   }
 
+  /** Nothing will be answered any more. Pairs that were on their way stay on the page, to be copied. */
   stop() {
     this.stopped = true;
+    const lost = this.pending.splice(0).filter(({ content }) => content.action === "add");
+    this.refused.push(...lost.map(({ content }) => ({ typed: content.typed, error: "The kernel has stopped." })));
+    this.wanted = this.sliding = null;
     this.draw();
   }
 
@@ -360,11 +376,10 @@ class Page {
     const doing = (action) => pending.map(({ content }) => content).filter((content) => content.action === action);
     const [leaving, coming] = [doing("remove").map(({ pair }) => pair), doing("add").map(({ typed }) => typed)];
     this.whenChanged(parts.chips, [controls.pairs, leaving, coming, this.refused], () => {
-      const chips = controls.pairs.map(({ key, name, colour, answers }) => {
+      const chips = controls.pairs.map(({ key, name, colour, measured }) => {
         const state = leaving.includes(key) ? "mc-pending" : colour ? "" : "mc-resting";
         const properties = { className: `mc-chip ${state}`, title: "Remove this pair" };
-        const label = controls.causal && answers ? `${name} → ${answers.join(" | ")}` : name;
-        const chip = button(`${label} ✕`, { do: "remove", key }, properties);
+        const chip = button(`${measured ? `${name} → ${measured}` : name} ✕`, { do: "remove", key }, properties);
         chip.style.borderLeftColor = colour;
         return chip;
       });
@@ -400,19 +415,23 @@ class Page {
 
   drawAnswers() {
     const { parts, controls } = this;
-    parts.answers.hidden = !(controls.editable && controls.causal);
+    parts.answers.hidden = !(controls.editable && controls.answering);
     const scopes = [{ key: "", name: "every pair", answers: controls.answers }, ...controls.pairs];
     const names = scopes.map(({ name, key }) => [name, key]);
     this.whenChanged(parts.scope, names, () => {
       const before = parts.scope.value;
       parts.scope.replaceChildren(...names.map(([name, key]) => new Option(name, key, false, key === before)));
     });
-    const used = scopes.find(({ key }) => key === parts.scope.value).answers ?? ["", ""];
+    const used = scopes.find(({ key }) => key === parts.scope.value).answers;
     const sent = this.pending.findLast(({ content }) => content.answers)?.content.answers;
     if (!sent && !this.unsent.has("answers") && !same(used, this.typedAnswers())) {
-      [parts.first.value, parts.second.value] = used;
+      [parts.first.value, parts.second.value, parts.foil.checked] = used;
     }
     parts.unanswered.hidden = same(this.typedAnswers(), sent ?? used);
+    parts.second.placeholder = parts.foil.checked ? "a wrong answer" : "after the swap";
+    const own = controls.pairs.filter(({ answers }) => !same(answers, controls.answers)).length;
+    const others = `New pairs get these; ${own === 1 ? "1 pair differs" : `${own} pairs differ`}.`;
+    parts.answersNote.textContent = !parts.scope.value && own ? others : "";
   }
 
   drawZones() {
@@ -451,16 +470,46 @@ function keepSavedCopy(model) {
   }
 }
 
+/** Call `stop` when JupyterLab's kernel goes away. ipywidgets tells of a restart, but not of a shutdown. */
+function watchKernel(model, stop) {
+  const session = model.widget_manager?.context?.sessionContext;
+  const first = session?.session?.kernel?.id;
+  const check = () => {
+    const kernel = session.session?.kernel;
+    if (kernel?.id !== first || /dead|restarting/.test(kernel.status)) stop();
+  };
+  const signals = first ? [session.kernelChanged, session.statusChanged] : [];
+  signals.forEach((signal) => signal.connect(check));
+  return () => signals.forEach((signal) => signal.disconnect(check));
+}
+
+// Moving a cell ends its view and makes another. The page waits here in between, with all that was typed into it.
+const parked = new Map();
+
 function render({ model, el }) {
-  const page = new Page(model, el);
+  const name = model.get("_name");
+  const page = parked.get(name) ?? new Page(model);
+  parked.delete(name);
+  page.attach(model, el);
+  keepSavedCopy(model);
   const listeners = Object.entries({
     "change:_reply": () => page.answered(),
     "change:_progress": () => page.draw(),
-    "change:_still": () => keepSavedCopy(model),
     comm_live_update: () => page.stop(),
   });
   for (const [event, listener] of listeners) model.on(event, listener);
-  return () => listeners.forEach(([event, listener]) => model.off(event, listener));
+  const unwatch = watchKernel(model, () => page.stop());
+  return () => {
+    listeners.forEach(([event, listener]) => model.off(event, listener));
+    unwatch();
+    parked.set(name, page);
+  };
 }
 
-export default { render };
+/** A cell that is out of sight has no view, and its saved copy must not fall behind either. */
+function initialize({ model }) {
+  keepSavedCopy(model);
+  model.on("change:_still", () => keepSavedCopy(model));
+}
+
+export default { initialize, render };

@@ -13,13 +13,15 @@ from typing import Any
 from markupsafe import Markup
 
 from ..base.swaps import Swap
-from ..base.text import printable
-from .flow_panels import FLOW_STYLE, attention_markup, flow_markup
+from .answers import answers_label, as_typed
+from .attention_panel import attention_markup
+from .code import reopening_code, screen_code
+from .flow_panels import FLOW_STYLE, flow_markup, offer, readers_markup
 from .session import Session
 from ..show.attention import ATTENTION_STYLE
-from ..show.markup import STYLE, pair_colour, template
-from ..trees.code import reopening_code
-from ..trees.drivers import drivers, telling_layer
+from ..show.labels import short_names
+from ..show.markup import STYLE, pair_colour, template, with_fallback
+from ..trees.methods import NAMED
 from ..trees.panels import branch_markup
 from ..trees.svg_tree import prompt_markup, tree_markup
 from ..trees.tree import ConceptTree
@@ -40,34 +42,39 @@ def key_of(swap: Swap) -> str:
     """How the page names a pair. Unlike an index, it holds while submissions wait their turn."""
     return repr(swap)
 
-# %% ../../nbs/explorer/screen.ipynb #62d0dce7
-def controls(session: Session) -> dict[str, Any]:
-    tree, k = session.tree, session.tree.scoring.k
-    names, places = dict(zip(tree.swaps, tree.pairs, strict=True)), {swap: i for i, swap in enumerate(tree.swaps)}
-    pairs = [
+# %% ../../nbs/explorer/screen.ipynb #4ad9bba9
+def _chips(session: Session) -> list[dict[str, Any]]:
+    """A chip has the answers that the tree measured, and no others. The boxes have those that are kept for its pair."""
+    tree, names = session.tree, short_names(map(str, session.pairs), 200)
+    places = {swap: index for index, swap in enumerate(tree.swaps)}
+    return [
         {
             "key": key_of(swap),
-            "name": printable(names.get(swap, str(swap))),
+            "name": names[str(swap)],
             "colour": pair_colour(places[swap]) if swap in places else "",
-            "answers": answers,
+            "measured": answers_label(tree.answers[places[swap]]) if swap in places else "",
+            "answers": as_typed(answers),
         }
         for swap, answers in session.pairs.items()
     ]
-    shared = set(session.pairs.values())
+
+# %% ../../nbs/explorer/screen.ipynb #62d0dce7
+def controls(session: Session) -> dict[str, Any]:
+    tree, k = session.tree, session.tree.scoring.k
     return {
         "editable": session.has_model,
         "chat": session.has_model and bool(session.bench.model.tokenizer.chat_template),
         "plain": session.plain,
         "turns": [{"role": "user", "content": tree.text}] if isinstance(tree.text, str) else tree.text.messages,
-        "pairs": pairs,
+        "pairs": _chips(session),
         "keys": list(map(key_of, tree.swaps)),
         "selected": session.selected,
         "methods": list(session.methods),
         "method": tree.method,
-        "k": k and {"min": 1, "max": min(tree.scoring.width(tree.trace), 100), "step": 1, "value": k},
+        "k": k and {"min": 1, "max": min(tree.scoring.width(tree.measurement), 100), "step": 1, "value": k},
         "tau": tau_slider(tree, session.usual_taus[tree.method]),
-        "causal": tree.scoring.causal,
-        "answers": shared.pop() if len(shared) == 1 else None,
+        "answering": tree.scoring.takes_answers,
+        "answers": as_typed(session.answers),
         "judged": session.verdicts is not None,
         "flowing": session.flow is not None,
     }
@@ -93,7 +100,6 @@ def _verdicts(session: Session) -> Markup:
 _tree = template("""{{ drawing }}
 {% if resting %}<p class="mc-notice">Left out, because the word is not in the text: {{ resting | join(", ") }}.</p>
 {% endif %}<p class="mc-muted">Click a branch to see it up close.</p>{{ verdicts }}""")
-_offer = template("""<button type="button" class="mc-action" {{ data | xmlattr }}>{{ label }}</button>""")
 _closing = template("""<h4>Summary</h4><p class="mc-summary">{{ summary }}</p>
 <h4>Code for what is shown</h4><pre class="mc-code">{{ code }}</pre>
 {% if hint %}<h4>To edit it, and for flows, attention and verdicts, open it with its model</h4>
@@ -105,41 +111,47 @@ _attention = lru_cache(maxsize=2)(attention_markup)
 
 def panels(session: Session) -> dict[str, str]:
     tree, index = session.tree, session.selected
-    swap, flow, attention = tree.swaps[index], Markup(), Markup()
+    swap = tree.swaps[index]
+    flow = attention = Markup()
     if (followed := session.flow) is not None:
         flow = _flow(followed)
     elif session.has_model:
-        flow = _offer(data={"data-do": "flow"}, label="Show its flow, predictions and heads")
+        flow = offer(data={"data-do": "flow"}, label="Show its flow, predictions and heads")
+    if (readers := session.readers) is not None:
+        flow = readers_markup(readers) + flow
+    elif session.has_model and tree.scoring.measures == NAMED["read"].measures:
+        flow = offer(data={"data-do": "readers"}, label="Find the heads that read it") + flow
     if session.head and (views := session.attention):
         heads = tuple(session.heads)
         attention = _attention(tuple(views), (swap.word, swap.replacement), heads, heads.index(session.head))
     elif session.has_model:
-        layer = telling_layer(tree, index)
-        attention = _offer(data={"data-layer": layer, "data-head": 0}, label=f"Show attention at layer {layer}")
+        layer = tree.telling_layer(index)
+        attention = offer(data={"data-layer": layer, "data-head": 0}, label=f"Show attention at layer {layer}")
     resting = [repr(str(each)) for each in session.pairs if each not in tree.swaps]
     hint = "" if session.has_model else reopening_code(tree, session.path)
     return {
         "style": STYLE + FLOW_STYLE + ATTENTION_STYLE,
         "tree": _tree(drawing=_drawing(session, index), resting=resting, verdicts=_verdicts(session)),
-        "branch": branch_markup(tree, index, drivers(tree, index)),
+        "branch": branch_markup(tree, index),
         "flow": flow,
         "attention": attention,
-        "closing": _closing(summary=(session.verdicts or tree).summary(), code=session.code, hint=hint),
+        "closing": _closing(summary=(session.verdicts or tree).summary(), code=screen_code(session), hint=hint),
     }
 
 # %% ../../nbs/explorer/screen.ipynb #69aca016
 _still = template("""<div class="mc mc-still mc-still-{{ name }} mathjax_ignore tex2jax_ignore">{{ style }}<style>
-.mc-still-{{ name }} > .mc-styled { display: block !important } .mc-still-{{ name }} > .mc-bare { display: none }
 .mc.mc-still pre { font-family: monospace; word-break: normal }
 .jp-OutputArea-child:has(+ * .mc-still):not(:has(.jp-OutputArea-output *)) { display: none }
-</style><div class="mc-styled" style="display: none">{{ drawing }}</div><pre class="mc-bare">{{ text }}</pre>
-<p class="mc-muted">The explorer as it was left. With a kernel, this code gives it again, and \
+</style>{{ tree }}
+<p class="mc-muted">The explorer when this notebook was saved. With a kernel, this code gives it again, and \
 <code>mc.explore(model, tree)</code> goes on from there.</p>
 <pre class="mc-saved-code">{{ code }}</pre></div>""")
 
 
 def still(session: Session, name: str) -> dict[str, str]:
     """A display of the tree and its code, for the explorer called `name`."""
-    text, code = repr(session.verdicts or session.tree), session.code
-    page = _still(name=name, style=STYLE, drawing=_drawing(session, None) + _verdicts(session), text=text, code=code)
-    return {"text/html": str(page), "text/plain": f"{text}\n\n{code}"}
+    text, code = repr(session.verdicts or session.tree), screen_code(session)
+    tree = with_fallback(
+        drawing=_drawing(session, None) + _verdicts(session), bare=Markup("<pre>{}</pre>").format(text)
+    )
+    return {"text/html": str(_still(name=name, style=STYLE, tree=tree, code=code)), "text/plain": f"{text}\n\n{code}"}

@@ -8,17 +8,17 @@ __all__ = ['check_count', 'Session']
 # %% ../../nbs/explorer/session.ipynb #5a3de416
 from collections.abc import Sequence
 
+from ..base.answers import Answers
 from ..base.conversations import Prompt, contents
 from ..base.swaps import Swap, find_word, parse_pairs
 from ..discover.suggest import MAX_SUGGESTED
 from ..evidence.verdicts import Verdicts
-from .bench import Workbench, reading
+from .bench import Workbench
 from ..flow.flow import ConceptFlow
-from ..model.engine.answers import Answers, check_answers
 from ..show.attention import MAX_WEIGHTS, AttentionView
 from ..trees.choosing import choose_method
-from ..trees.code import building_code, panels_code, rescoring_code
 from ..trees.methods import NAMED, PRESETS, Method
+from ..trees.readers import Readers
 from ..trees.svg_tree import MOST_PAIRS
 from ..trees.tree import ConceptTree
 
@@ -38,10 +38,10 @@ def _applies(swap: Swap, text: Prompt) -> bool:
 def _menu(tree: ConceptTree, bench: Workbench | None) -> dict[str, Method]:
     """With no model, only the methods that can score what the tree recorded."""
     own = {tree.method: tree.scoring}
-    if bench is None and reading(tree.scoring) != reading(PRESETS["paper"]):
+    if bench is None and tree.scoring.measures != PRESETS["paper"].measures:
         return own
-    rank = PRESETS["paper"].width(tree.trace) if bench is None else bench.shape.rank
-    k = min(tree.scoring.paper_k or 10, rank)
+    rank = PRESETS["paper"].width(tree.measurement) if bench is None else bench.shape.rank
+    k = min((tree.k if tree.method in PRESETS else None) or 10, rank)
     return {name: choose_method(name, k) for name in (PRESETS if bench is None else NAMED)} | own
 
 # %% ../../nbs/explorer/session.ipynb #1ddd6dc8
@@ -54,7 +54,9 @@ class Session:
         answers: Answers | None = None,
     ) -> None:
         check_count(tree.swaps)
-        self.tree, self._bench, self.path, self.methods = tree, bench, path, _menu(tree, bench)
+        self.tree, self.path = tree, path
+        self._bench = bench
+        self.methods = _menu(tree, bench)
         self.pairs = dict(zip(tree.swaps, tree.answers, strict=True))  # the tree's and those at rest, with answers
         self.answers = answers  # for a pair that is added
         self.plain = isinstance(tree.text, str)  # whether a user's turn alone is a bare text
@@ -96,11 +98,13 @@ class Session:
         return self.bench.attention(self.tree, self.selected, self.heads) if self.head else None
 
     @property
-    def code(self) -> str:
-        tree, hooked = self.tree, bool(self._bench and self._bench.fwd_hooks)
-        start = building_code(tree, hooked) if self._bench else rescoring_code(tree, self.path)
-        shown = {"verdicts": self.verdicts is not None, "flow": self.flow is not None}
-        return f"{start}\n{panels_code(tree, self.selected, heads=self.heads, fwd_hooks=hooked, **shown)}"
+    def readers(self) -> Readers | None:
+        return self._bench.readers(self.tree, self.selected) if self._bench else None
+
+    @property
+    def hooked(self) -> bool:
+        """Whether its code needs `fwd_hooks`."""
+        return bool(self._bench and self._bench.fwd_hooks)
 
     def select(self, swap: Swap) -> None:
         if swap != self.tree.swaps[self.selected]:
@@ -109,7 +113,7 @@ class Session:
 
     def score(self, name: str, k: int | None = None, tau: float | None = None) -> None:
         method = choose_method(self.methods[name], k, tau)
-        if reading(method) == reading(self.tree.scoring):
+        if method.measures == self.tree.scoring.measures:
             self.tree = self.tree.rescore(method=method)
         else:
             self._rebuild(self.tree.text, self.pairs, method)
@@ -139,23 +143,26 @@ class Session:
     def suggest(self, text: Prompt, n: int = 6) -> None:
         """Add up to `n` pairs, for words that have none."""
         taken = {swap.word for swap in self.pairs if _applies(swap, text)}
-        suggested = self.bench.suggest(text, min(n + len(taken), MAX_SUGGESTED))
+        suggested = self.bench.suggest(text, min(n + len(taken), MAX_SUGGESTED), self.tree.scoring)
         if not (new := [swap for swap in suggested if swap.word not in taken and swap not in self.pairs][:n]):
             raise ValueError("There is nothing more to suggest for this text. Type a pair of your own.")
         self._rebuild(text, self.pairs | dict.fromkeys(new, self.answers))
 
     def answer(self, swap: Swap | None, answers: Answers | None) -> None:
         """For one pair, or with `None` for every pair, those to come included."""
-        changed = dict.fromkeys(self.pairs if swap is None else [swap], answers and check_answers(answers))
+        changed = dict.fromkeys(self.pairs if swap is None else [swap], answers)
         self._rebuild(self.tree.text, self.pairs | changed)
         if swap is None:
-            self.answers = answers
+            self.answers = self.tree.answers[0] if self.tree.scoring.takes_answers else answers
 
     def judge(self) -> None:
         self.bench.verdicts(self.tree, run=True)
 
-    def follow(self, swap: Swap) -> None:
-        self.bench.flow(self.tree, self.tree.index(swap), run=True)
+    def follow(self, swap: Swap, words: bool = False) -> None:
+        self.bench.flow(self.tree, self.tree.index(swap), run=True, words=words)
+
+    def find_readers(self, swap: Swap) -> None:
+        self.bench.readers(self.tree, self.tree.index(swap), run=True)
 
     def attend(self, swap: Swap, head: tuple[int, int]) -> None:
         index = self.tree.index(swap)
@@ -171,11 +178,12 @@ class Session:
 
     def _rebuild(self, text: Prompt, pairs: dict[Swap, Answers | None], method: Method | None = None) -> None:
         method = method or self.tree.scoring
-        active = {swap: answers if method.causal else None for swap, answers in pairs.items() if _applies(swap, text)}
+        active = {swap: own if method.takes_answers else None for swap, own in pairs.items() if _applies(swap, text)}
         if not active:
             raise ValueError("No pair's word is in this text. Add a pair, or ask for suggestions.")
         check_count(list(active))
         shown = self.tree.swaps[self.selected]
-        self.tree, self.pairs = self.bench.tree(self.tree, text, active, method), pairs
+        self.tree = tree = self.bench.tree(self.tree, text, active, method)
+        self.pairs = pairs | dict(zip(tree.swaps, tree.answers, strict=True)) if method.takes_answers else pairs
         if self.tree.swaps[self.selected] != shown or self.attention is None:
             self.head = None

@@ -17,8 +17,10 @@ import traitlets
 from IPython.display import display, update_display
 
 from ..base.conversations import Prompt, check_prompt
+from ..base.progress import reporting
 from ..evidence.verdicts import Verdicts
-from .progress import reporting
+from .answers import from_typed
+from .code import screen_code
 from .screen import controls, key_of, panels, still
 from .session import Session
 from ..flow.flow import ConceptFlow
@@ -51,10 +53,10 @@ def carry_out(session: Session, submission: Mapping[str, Any]) -> None:
             session.score(method, _number("k", int, submission.get("k")), _number("τ", float, submission.get("tau")))
         case {"action": "verdicts"}:
             session.judge()
-        case {"action": "answers", "pair": pair, "answers": [first, second]}:
+        case {"action": "answers", "pair": pair, "answers": [first, second, foil]}:
             if pair and swap is None:
                 raise ValueError("Those answers are for a pair that has been removed.")
-            session.answer(swap, (first, second) if first or second else None)
+            session.answer(swap, from_typed(first, second, foil))
         case {"action": "remove"} if swap:
             session.remove(swap)
         case {"pair": _} if swap is None or swap not in session.tree.swaps:
@@ -62,7 +64,9 @@ def carry_out(session: Session, submission: Mapping[str, Any]) -> None:
         case {"action": "select"} if swap:
             session.select(swap)
         case {"action": "flow"} if swap:
-            session.follow(swap)
+            session.follow(swap, submission.get("words", False))
+        case {"action": "readers"} if swap:
+            session.find_readers(swap)
         case {"action": "head", "layer": layer, "head": head} if swap:
             session.attend(swap, (int(layer), int(head)))
         case {"action": "head", "layer": layer, "group": group} if swap:
@@ -108,7 +112,7 @@ class Explorer(anywidget.AnyWidget):
     @property
     def code(self) -> str:
         """Python that gives all that is on screen."""
-        return self._session.code
+        return screen_code(self._session)
 
     @property
     def flow(self) -> ConceptFlow | None:

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import nbformat
 import pytest
-import torch
 from browsing import WIDGETS, Tab, jupyter_lab
 from servers import PATIENCE
 
 import mindcraft_tl as mc
-from mindcraft_tl.show.attention import attention_view
 
 TEXT, PAIRS = "A child ate hot soup so", "hot/cold soup/rice"
 AWKWARD = """</script> <s>no</s> $x$ "it's" <img src=x onerror=alert(1)> {{ 7 }} &lt; 猫在 x"""
@@ -213,6 +211,62 @@ def test_a_causal_tree_with_answers_a_system_prompt_and_all_its_panels(lab, expl
     assert not explorer.get_by_role("alert").count()
 
 
+def test_the_answers_on_screen_are_those_measured(lab, llama):
+    explorer = lab.explore(f"explorer = mc.explore(model, {TEXT!r}, {PAIRS!r}, 'read', answers=(' a', ' b'))\nexplorer")
+    first, second = box(explorer, "answer after the text"), box(explorer, "answer after the swap")
+    scope, method = (explorer.get_by_role("combobox", name=name) for name in ("answers for", "method"))
+    scope.select_option(label="hot/cold")
+    second.fill(" c | d")
+    explorer.get_by_role("checkbox", name="foil").check()
+    second.press("Enter")
+    expect(explorer.locator(".mc-chip")).to_have_text(
+        ["hot/cold → ' a', not ' c' or ' d' ✕", "soup/rice → ' a' against ' b' ✕"]
+    )
+    scope.select_option(label="every pair")
+    assert (first.input_value(), second.input_value()) == (" a", " b")
+    expect(explorer.get_by_text("New pairs get these; 1 pair differs.")).to_be_visible()
+
+    method.select_option("paper")
+    button(explorer, "soup/rice ✕").click()
+    expect(explorer.locator(".mc-chip")).to_have_text(["hot/cold ✕"])
+    method.select_option("causal")
+    expect(explorer.locator(".mc-chip")).to_have_text(["hot/cold → ' a', not ' c' or ' d' ✕"])
+    tree = mc.concept_tree(llama, TEXT, "hot/cold", "causal", answers=(" a", mc.Foil([" c", " d"])))
+    assert settled(lab, explorer, "explorer.tree.effects") == pytest.approx(tree.effects, abs=1e-4)
+
+
+def test_a_moved_cell_keeps_what_was_typed(lab, explorer):
+    type_in(box(explorer, "text"), " we")
+    type_in(box(explorer, "new pair"), "we/")
+    cell = lab.page.evaluate_handle("document.querySelector('.mc-explorer').closest('.jp-Cell')")
+    lab.command("notebook:move-cell-up")
+    lab.page.wait_for_function("cell => !cell.isConnected", arg=cell)
+    explorer = lab.page.locator(".mc-explorer")
+    expect(box(explorer, "text")).to_have_value(f"{TEXT} we")
+    type_in(box(explorer, "new pair"), "I\n")
+    assert settled(lab, explorer)[2:] == ["we/I"]
+
+
+def test_loading_leaves_no_bars(lab, tiny_folder):
+    cell = lab.start(f"other = mc.load({str(tiny_folder('gpt2'))!r}, device='cpu')\nprint('Loaded', 'it')")
+    expect(cell.get_by_text("Loaded it")).to_be_visible()
+    assert cell.locator(".jp-OutputArea").inner_text().strip() == "Loaded it"
+
+
+def test_long_attention_maps_are_stacked_and_whole(lab):
+    explorer = lab.explore(f"mc.explore(model, {TEXT + ' on and on and on'!r}, {PAIRS!r})")
+    button(explorer, "Show attention").click()
+    expect(maps := explorer.locator(".mc-weights")).to_have_count(2)
+    try:
+        for width, stacked in ((1300, True), (1900, False)):
+            lab.page.set_viewport_size({"width": width, "height": 1000})
+            tops = "[...document.querySelectorAll('.mc-weights')].map(each => each.getBoundingClientRect().top)"
+            lab.page.wait_for_function(f"new Set({tops}).size == {1 + stacked}")
+            assert maps.evaluate_all("all => all.every(each => each.scrollWidth <= each.clientWidth)")
+    finally:
+        lab.page.set_viewport_size({"width": 900, "height": 1000})
+
+
 def test_awkward_text_stays_text_and_fits_the_window(lab, llama):
     pairs = [*AWKWARD_PAIRS, ("no", "a very long replacement " * 3 + "END")]
     explorer = lab.explore(f"mc.explore(model, {AWKWARD!r}, {pairs!r})")
@@ -231,23 +285,6 @@ def test_awkward_text_stays_text_and_fits_the_window(lab, llama):
     assert explorer.evaluate("each => each.scrollWidth <= each.clientWidth && each.getBoundingClientRect().right < 900")
 
 
-def test_an_attention_view_needs_no_script_and_labels_each_row(browser):
-    tokens = ["</script>", "<s>", "$x$", "猫", *(f"word{index}" for index in range(24))]
-    tab = Tab(browser, java_script_enabled=False)
-    patterns = torch.stack([torch.eye(28), torch.eye(28)[[0, *range(27)]]])
-    tab.page.set_content(attention_view(tokens, patterns, ["<s>a", "b"])._repr_html_())
-    for name, looked_at in (("b", "word15"), ("<s>a", "word16")):
-        tab.page.locator("label").filter(has=tab.page.get_by_role("radio", name=name)).click()
-        shown = tab.page.locator(".mc-pattern:visible")
-        assert shown.locator(".mc-queries span").all_inner_texts() == tokens
-        cell = shown.locator("rect", has_text=f"word16 → {looked_at}: 1.000").bounding_box()
-        row = shown.locator(".mc-queries span", has_text="word16").bounding_box()
-        column = shown.locator(".mc-keys span", has_text=looked_at).bounding_box()
-        assert (cell["x"], cell["y"]) == pytest.approx((column["x"], row["y"]), abs=1)
-    assert all(url.startswith("data:") for url in tab.requests)
-    tab.page.close()
-
-
 def test_a_saved_notebook_keeps_its_last_state(lab, explorer, llama, browser):
     """Last, because it ends the kernel."""
     from nbconvert import HTMLExporter
@@ -255,24 +292,32 @@ def test_a_saved_notebook_keeps_its_last_state(lab, explorer, llama, browser):
     def assert_kept(page):
         saved = page.locator(".mc-still:visible")
         expect(saved.locator(".mc-saved-code")).to_have_text(code)
+        expect(saved.locator(".mc-verdict")).to_have_count(3)
         assert drawn_layers(saved) == tree.branch_layers
         assert not page.locator(".jp-OutputArea-output:visible", has_text="widget").count()
 
-    type_in(box(explorer, "new pair"), "A/I\n")
-    settled(lab, explorer)
-    expect(lab.page.locator(".mc-still")).to_contain_text("A/I")
+    lab.start(f"mc.head_attention(model, {TEXT!r}, [(1, 0), (2, 1)])").locator(".mc-pattern").first.wait_for()
     expect(lab.page.locator(".mc-still")).to_be_hidden()
     lab.command("docmanager:save")
+    type_in(box(explorer, "new pair"), "A/I\n")
+    box(explorer, "τ").fill("0.97")
+    box(explorer, "τ").press("Enter")
+    settled(lab, explorer)
     lab.page.set_default_timeout(PATIENCE * 1000)
+    with lab.busy():  # so that the verdicts come while no tab is open
+        button(explorer, "Add verdicts").click()
+        lab.page.goto("about:blank")
     lab.visit("explore.ipynb")  # the kernel outlives the page
     explorer = lab.page.locator(".mc-explorer")
-    explorer.get_by_role("combobox", name="method").select_option("stable")
-    code, tree = settled(lab, explorer, "explorer.code"), mc.concept_tree(llama, TEXT, f"{PAIRS} A/I", "stable")
-    assert "'stable'" in code
+    expect(explorer.locator(".mc-verdict")).to_have_count(3)
+    code, text = settled(lab, explorer, "[explorer.code, repr(explorer.verdicts)]")
+    tree = mc.concept_tree(llama, TEXT, f"{PAIRS} A/I", tau=0.97)
     lab.command("docmanager:save")
 
-    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    type_in(box(explorer, "new pair"), "so/as\n")
     expect(explorer.get_by_role("alert")).to_contain_text("The kernel has stopped")
+    expect(explorer).to_have_attribute("aria-busy", "false")
     lab.visit("explore.ipynb")
     assert_kept(lab.page)
 
@@ -287,7 +332,11 @@ def test_a_saved_notebook_keeps_its_last_state(lab, explorer, llama, browser):
     lab.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
     lab.command("docmanager:open", path="sent.ipynb", kernelPreference={"shouldStart": False, "canStart": False})
     saved = lab.page.locator(".mc-still")
-    expect(saved.locator(".mc-bare")).to_have_text(repr(tree))
+    expect(saved.locator(".mc-bare")).to_have_text(text)
     expect(saved.locator(".mc-bare")).to_be_visible()
     expect(saved.locator(".mc-saved-code")).to_have_text(code)
     expect(saved.locator(".mc-tree")).to_be_hidden()
+    attention = lab.page.locator(".jp-OutputArea-output", has=lab.page.get_by_alt_text("attention patterns"))
+    attention.scroll_into_view_if_needed()
+    assert attention.locator(".mc-bare img").evaluate("img => img.decode().then(() => img.clientWidth)") > 300
+    assert not attention.inner_text().strip()

@@ -11,16 +11,20 @@ from functools import partial
 import pytest
 import tiny
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.image import imread
-from tqdm import tqdm
 
 import mindcraft_tl as mc
+from mindcraft_tl.base.answers import check_answers
+from mindcraft_tl.base.progress import progress_bar
 from mindcraft_tl.explorer import bench
+from mindcraft_tl.explorer.answers import as_typed, from_typed
 from mindcraft_tl.explorer.screen import key_of
 from mindcraft_tl.model.engine.labels import token_label, token_labels
 from mindcraft_tl.model.engine.read import read_attention
 from mindcraft_tl.model.engine.setup import Setup
-from mindcraft_tl.trees.drivers import drivers
 
 TEXT, PAIRS = "An old pilot flew to Rome now", "old/new pilot/goose Rome/Oslo"
 PANELS = ("tree", "branch", "flow", "attention", "closing")
@@ -45,7 +49,9 @@ def found(pattern, markup):
 
 def assert_code_gives_the_screen(explorer, **variables):
     """Runs the code on screen, and compares what it makes with the numbers in the panels."""
-    exec(*found('mc-code">(.*?)</pre>', screen(explorer)), variables)
+    (code,) = found('mc-code">(.*?)</pre>', screen(explorer))
+    assert not re.search(r"mindcraft_tl\.|\._", code) and set(re.findall(r"\bmc\.(\w+)", code)) <= set(mc.__all__)
+    exec(code, variables)
     tree = variables["tree"]
     assert tree.to_dict() == explorer.tree.to_dict()
     drawn = re.findall('data-pair="(.*?)" data-layer="(.*?)"', explorer._tree)
@@ -66,7 +72,8 @@ def assert_code_gives_the_screen(explorer, **variables):
         assert flow.to_dict() == explorer.flow.to_dict()
         shares = list(map(float, found(r'title="layer \d+: (.*?)"', explorer._flow)))
         assert shares[-8:] == pytest.approx(flow.shares[-2:].flatten().tolist(), abs=1e-3)
-        for layer, head, share in re.findall(r'data-layer="(\d)" data-head="(\d)" title=".*?: (.*?)"', explorer._flow):
+        (carriers,) = re.findall("mc-carriers.*?>layer<", explorer._flow, re.S)
+        for layer, head, share in re.findall(r'data-layer="(\d)" data-head="(\d)" title=".*?: (.*?)"', carriers):
             assert float(share) == pytest.approx(float(flow.heads[int(layer), int(head)]), abs=1e-3)
     if "attention" in variables:
         (name,) = found("Attention of head (.*?)<", explorer._attention)
@@ -121,8 +128,9 @@ def test_the_code_gives_all_that_is_on_screen(model, hooks):
     text = "An old cat"
     explorer = mc.explore(model, text, "old/new", "causal", fwd_hooks=hooks, answers=(" a", " b"), prepend_bos=False)
     assert not submit(explorer, "add", text=text, typed="An/The")
-    assert not submit(explorer, "answers", pair="old/new", answers=[" c", " d"])
-    assert explorer.tree.answers == ((" c", " d"), (" a", " b"))
+    assert not submit(explorer, "answers", pair="old/new", answers=[" c", " d | e", True])
+    assert explorer.tree.answers == ((" c", mc.Foil([" d", " e"])), (" a", " b"))
+    assert explorer._controls["answers"] == (" a", " b", False)
     open_everything(explorer, "old/new")
     made = assert_code_gives_the_screen(explorer, model=model, fwd_hooks=hooks)
     assert made["flow"].effect == pytest.approx(explorer.tree.effects["old/new"], abs=1e-3)
@@ -131,10 +139,44 @@ def test_the_code_gives_all_that_is_on_screen(model, hooks):
     assert not any(point.fwd_hooks for point in model.hook_dict.values())
 
 
+def test_read_with_its_heads_and_the_components_at_each_word(llama):
+    explorer = mc.explore(llama, "An old cat", "old/new An/The", "causal", answers=(" a", mc.Foil([" b", " c"])))
+    assert not submit(explorer, "score", method="read")
+    assert "no later" in submit(explorer, "add", text="An old cat", typed="cat/dog")
+    for action, more in [("flow", {}), ("flow", {"words": True}), ("readers", {})]:
+        assert not submit(explorer, action, pair="old/new", **more)
+    made = assert_code_gives_the_screen(explorer, model=llama)
+    flow, page = made["flow"], explorer._flow
+    assert made["tree"].method == "read" and found('mc-readers">(.*?)</p>', page) == [made["readers"].summary()]
+    cells = re.findall(r'title="head (\d)\.(\d): (.*?)"', re.search("mc-word-heads.*?>layer<", page, re.S)[0])
+    for (layer, head, share), shares in zip(cells[-8:], flow.word_heads[-2:].flatten(0, 1), strict=True):
+        assert int(head) == shares.abs().argmax() and float(share) == pytest.approx(shares[int(head)], abs=1e-3), layer
+    assert found(">foil</span> <bdi>(.*?)<", page) == ["␣b and ␣c"] * 2 and "first choice: no" in page
+
+
+def test_a_share_has_the_colour_that_it_has_in_the_figure(explorer):
+    submit(explorer, "flow", pair="old/new")
+    image = next(image for axes in explorer.flow.plot().axes for image in axes.images)
+    drawn = [to_hex(colour) for colour in image.to_rgba(image.get_array())[-1]]
+    assert found(r'title="layer \d+: [^"]*" style="background: (.*?)"', explorer._flow)[-4:] == drawn
+    red, _, blue = to_rgb(drawn[-1])  # the last token after the last block holds the whole effect
+    assert red > 2 * blue
+
+
+ANSWER = st.lists(st.text(" |\\n\na", min_size=1, max_size=4), min_size=1, max_size=3)
+
+
+@given(ANSWER, ANSWER, st.booleans())
+def test_answers_read_back_from_their_boxes(first, second, foil):
+    second = [f"b{each}" for each in second]
+    answers = check_answers((first, mc.Foil(second) if foil else second))
+    assert from_typed(*as_typed(answers)) == answers and "\n" not in "".join(as_typed(answers)[:2])
+
+
 def test_a_method_of_ones_own_stays_in_the_menu(llama):
     method = mc.Method("near", site="hook_mlp_out", at="word", score=lambda a, b: -(a - b).norm(dim=-1), tau=-30)
     explorer = mc.explore(llama, TEXT, PAIRS, method)
-    assert explorer._controls["methods"] == ["paper", "raw", "stable", "causal", "near"]
+    assert explorer._controls["methods"] == ["paper", "raw", "stable", "read", "causal", "near"]
     slider = explorer._controls["tau"]
     assert slider["min"] <= explorer.tree.scores.min() and explorer.tree.scores.max() <= slider["max"]
     assert not submit(explorer, "score", method="stable") + submit(explorer, "score", method="near", tau="−4")
@@ -209,8 +251,8 @@ def test_a_system_prompt_comes_and_goes(llama):
         ("score", {"method": "paper", "tau": "0,9"}, "not '0,9'"),
         ("score", {"method": "causal", "tau": "nan"}, "out of range"),
         ("score", {"method": "paper", "k": "500"}, "out of range"),
-        ("answers", {"pair": "", "answers": [" a", ""]}, "is empty"),
-        ("answers", {"pair": "no/more", "answers": [" a", " b"]}, "has been removed"),
+        ("answers", {"pair": "", "answers": [" a", "", False]}, "is empty"),
+        ("answers", {"pair": "no/more", "answers": [" a", " b", False]}, "has been removed"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -227,7 +269,9 @@ def test_the_last_pair_stays(llama):
 
 def test_progress_warnings_and_unforeseen_failures_reach_the_page(explorer, monkeypatch):
     def fail(*_, **__):
-        list(tqdm(range(4), "Patching", mininterval=0, miniters=1, disable=False))
+        with progress_bar("Patching", 4, "patch") as bar:
+            bar.update(3)
+            bar.refresh()
         warnings.warn("running hot", stacklevel=1)
         raise RuntimeError("out of memory")
 
@@ -235,7 +279,7 @@ def test_progress_warnings_and_unforeseen_failures_reach_the_page(explorer, monk
     explorer.observe(lambda change: steps.append((change.new["doing"], change.new["fraction"])), "_progress")
     monkeypatch.setattr(bench, "concept_flow", fail)
     assert submit(explorer, "flow", pair="old/new") == "RuntimeError: out of memory"
-    assert steps[0] == ("Following the effect", None) and ("Patching 3/4", 0.75) in steps
+    assert steps[0] == ("Following the effect", None) and ("Patching", 0.75) in steps
     assert explorer._reply["warnings"] == ["running hot"]
 
 
