@@ -6,8 +6,8 @@ from pathlib import Path
 
 from mindcraft_tl.base.swaps import parse_pairs
 from mindcraft_tl.studies.read.inputs import read_items
-from mindcraft_tl.studies.read.published import Item
-from mindcraft_tl.studies.read.roles import Reading
+from mindcraft_tl.studies.read.item import Item
+from mindcraft_tl.studies.read.reader import Reader
 from mindcraft_tl.trees.traces import TextPair
 
 HERE = Path(__file__).parent
@@ -40,7 +40,7 @@ def _carried_by(name: str, pairs: list[TextPair], heads: tuple[tuple[int, int], 
 
 def written(group: str) -> list[TextPair]:
     """Model-written prompts, with answers."""
-    return [_pair(item) for item in read_items(HERE / "known_prompts.jsonl", Reading()) if item.group == group]
+    return [_pair(item) for item in read_items(HERE / "known_prompts.jsonl", Reader()) if item.group == group]
 
 
 def written_tasks() -> list[Task]:
@@ -55,7 +55,7 @@ def _with_later_years(item: Item) -> Item:
 
 def public_tasks(folder: Path) -> list[Task]:
     years, simple, phrase = (
-        list(read_items(folder / name, Reading()))[:PUBLIC_ROWS]
+        list(read_items(folder / name, Reader()))[:PUBLIC_ROWS]
         for name in ("greater_than_data.csv", "simple_test.json", "nounpp_test.json")
     )
     return [

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from ..base.text import printable
 from .canvas import Target, picture_and_text
 from .columns import Column
+from .labels import short_names
 from .table import latex_table
 
 # %% ../../nbs/show/result.ipynb #e13fb1d9
@@ -61,8 +62,11 @@ class Result(ABC):
 
     def __repr__(self) -> str:
         table = self._table().rename(columns=printable)
-        for name in table.select_dtypes(exclude=["number", "bool"]):
-            table[name] = [printable(str(cell), 80) for cell in table[name]]
+        texts = {name: list(map(str, table[name])) for name in table.select_dtypes(exclude=["number", "bool"])}
+        shown = (cell for cells in texts.values() for cell in (*cells[:20], *cells[-20:]))
+        short = short_names(shown, 80)
+        for name, cells in texts.items():
+            table[name] = [short.get(cell, cell) for cell in cells]
         text = table.to_string(index=False, max_rows=40, float_format="{:.3g}".format)
         return "\n".join([text, *map(printable, self.notes)])
 

@@ -5,26 +5,23 @@
 # %% auto #0
 __all__ = ['study_methods']
 
-# %% ../../nbs/studies/citing.ipynb #20743877
-from typing import TYPE_CHECKING
-
+# %% ../../nbs/studies/citing.ipynb #026f755b
 from ..base.text import plural
-from ..show.citing import MINDCRAFT, Methods, methods_section, model_phrase
-from ..trees.citing import measured_sentences
-
-if TYPE_CHECKING:
-    from mindcraft_tl.studies.result import Study
+from ..show.citing import Methods, methods_section, model_phrase
+from .groups import Sample
+from .manifest import Manifest
+from ..trees.methods import Method
 
 # %% ../../nbs/studies/citing.ipynb #0085300e
-def study_methods(study: "Study", pairs: int, independent: int, answered: int, groups: int, more: list[str]) -> Methods:
+def study_methods(manifest: Manifest, method: Method, sample: Sample, answered: int, more: list[str]) -> Methods:
     """`more` holds sentences on what was left out."""
-    credit = "" if study.scoring.causal else f", as in a Concept Tree {MINDCRAFT.cited}"
+    pairs, groups, independent = (len(each) for each in (sample.layers, set(sample.groups), set(sample.clusters)))
     sentences = [
         f"We measured the branching layer of {plural(pairs, 'pair')} of a text and its counterfactual over the "
-        f"{plural(study.n_layers, 'layer')} of {model_phrase(study.provenance)}{credit}.",
+        f"{plural(manifest.n_layers, 'layer')} of {model_phrase(manifest.provenance)}{method.credit}.",
         *more,
-        *measured_sentences(study, answered, pairs),
-        "A pair with no branching layer was treated as censored, and counts as one past the last layer in a mean.",
+        *method.sentences(answered, pairs),
+        "A pair with no branching layer stays unseparated at every layer, and counts as one past the last in a mean.",
         "Intervals for the share of pairs separated by each layer are 95 % percentile bootstrap intervals, widened "
         "for small samples and for shares near 0 or 1.",
     ]
@@ -36,4 +33,4 @@ def study_methods(study: "Study", pairs: int, independent: int, answered: int, g
         )
     if independent < pairs:
         sentences.append(f"Related pairs were resampled and counted together, as {plural(independent, 'cluster')}.")
-    return methods_section(sentences, study.provenance, study.run)
+    return methods_section(sentences, manifest.provenance, manifest.run, method.papers)

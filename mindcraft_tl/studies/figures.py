@@ -52,7 +52,8 @@ def _draw_multiples(sheet: Sheet, groups: Sequence[pd.DataFrame], notes: Sequenc
     shown, (rows, columns) = [groups[index] for index in largest], sheet.grid(len(largest), 5, each=1.6)
     page = sheet.page(1.6 * columns + 0.8, 1.35 * rows + 0.5, note_of([*notes, f"Grey: the other groups.{cut}"]))
     panels = page.panels(rows, columns, len(shown))
-    titles, _ = _group_labels(pd.concat([group.head(1) for group in shown]), 32)
+    labels, _ = _group_labels(pd.concat([group.head(1) for group in groups]), 32)
+    titles = [labels[index] for index in largest]
     steps = [np.column_stack([g["layer"].repeat(2)[1:], g["unseparated"].repeat(2)[:-1]]) for g in shown]
     for index, (axes, group, title) in enumerate(zip(panels, shown, titles, strict=True)):
         axes.add_collection(LineCollection(steps, colors=muted(0.17), linewidths=0.6, zorder=0.9))
@@ -87,8 +88,8 @@ def draw_survival(sheet: Sheet, frame: pd.DataFrame, notes: Sequence[str]) -> Fi
 
 # %% ../../nbs/studies/figures.ipynb #aba2d1a5
 def _difference_labels(frame: pd.DataFrame, limit: int, narrow: bool) -> list[str]:
-    if not {"a", "b"} <= set(frame.columns):
-        return axis_labels(list(frame["label"]), limit)[0]
+    if "group" in frame:
+        return axis_labels(list(frame["group"]), limit)[0]
     short, width = axis_labels([*frame["a"].astype(str), *frame["b"].astype(str)], min(limit, 32))
     between = "\n− " if narrow and width > 0.7 else " − "
     return [a + between + b for a, b in zip(short[: len(frame)], short[len(frame) :], strict=True)]
@@ -98,16 +99,16 @@ def _difference_labels(frame: pd.DataFrame, limit: int, narrow: bool) -> list[st
 def draw_differences(
     sheet: Sheet,
     frame: pd.DataFrame,
-    labels: Sequence[str],
     quantity: str,
     notes: Sequence[str],
     curves: Mapping[str, Any] | None = None,
 ) -> Figure:
     """`curves` are shares by layer, drawn above on relative depth."""
-    shown = frame.assign(label=labels).sort_values("p", kind="stable").head(MAX_ROWS).sort_index()
-    cut = f" These are the {MAX_ROWS} of {len(frame):,} with the smallest p." if len(frame) > MAX_ROWS else ""
     narrow = sheet.width < 0.7 * points()
-    names = _difference_labels(shown, sheet.characters(64), narrow)
+    labelled = frame.assign(label=_difference_labels(frame, sheet.characters(64), narrow))
+    shown = labelled.sort_values("p", kind="stable").head(MAX_ROWS).sort_index()
+    cut = f" These are the {MAX_ROWS} of {len(frame):,} with the smallest p." if len(frame) > MAX_ROWS else ""
+    names = list(shown["label"])
     rows = sum(0.22 + 0.18 * name.count("\n") for name in names) + 0.4
     heights, problems = [2.0, rows] if curves else [rows], dict.fromkeys(filter(None, shown["problem"]))
     reasons = [f"Not tested: {'; '.join(problems)}."] if narrow and problems else []

@@ -16,6 +16,7 @@ from scipy.stats import spearmanr
 from ..base.text import plural
 from ..show.canvas import Sheet, Target
 from ..show.result import Result
+from .columns import COMPARISON
 from .estimates import Array, family, mean_of, unseparated
 from .figures import draw_differences
 from .groups import Sample
@@ -24,7 +25,8 @@ from .groups import Sample
 def match_pairs(a: pd.DataFrame, b: pd.DataFrame) -> tuple[Array, Array]:
     """The rows of `a` and of `b` that hold the same two texts. Repeats are matched in order."""
     texts = ["text", "counterfactual"]
-    left, right = (each[texts].assign(repeat=each.groupby(texts).cumcount(), row=range(len(each))) for each in (a, b))
+    keys = (each[texts].map(str.rstrip) for each in (a, b))  # some methods give a closing space to the answers
+    left, right = (each.assign(repeat=each.groupby(texts).cumcount(), row=range(len(each))) for each in keys)
     both = left.merge(right, on=[*texts, "repeat"])
     if both.empty:
         raise ValueError("The two studies have no pair in common. Run both on the same input.")
@@ -41,6 +43,7 @@ class StudyComparison(Result):
     _frame: pd.DataFrame
     _curves: dict[str, Array]
     _notes: list[str]
+    columns = COMPARISON
 
     @property
     def notes(self) -> list[str]:
@@ -63,17 +66,15 @@ class StudyComparison(Result):
         return self._frame.drop(columns=["se", "p"])
 
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        labels = list(self._frame["group"])
-        return draw_differences(
-            Sheet(ax, caption), self._frame, labels, "relative depth, a − b", self.notes, self._curves
-        )
+        return draw_differences(Sheet(ax, caption), self._frame, "relative depth, a − b", self.notes, self._curves)
 
 # %% ../../nbs/studies/paired.ipynb #3533dc62
 def compare_samples(a: Sample, b: Sample, notes: list[str]) -> StudyComparison:
     """`a` and `b` hold the same pairs in the same order. Groups and clusters are those of `a`."""
     depth_a, depth_b = (np.minimum(each.layers / max(each.n_layers - 1, 1), 1) for each in (a, b))
     groups, rows, estimates = list(a.by_group()), [], []
-    for name, at in [("all pairs", np.arange(len(a.layers))), *(groups if len(groups) > 1 else ())]:
+    pooled = "all pairs, of every group" if len(groups) > 1 and "all pairs" in dict(groups) else "all pairs"
+    for name, at in [(pooled, np.arange(len(a.layers))), *(groups if len(groups) > 1 else ())]:
         varies = all(len(set(each.layers[at])) > 1 for each in (a, b)) and len(at) > 2
         rho = spearmanr(a.layers[at], b.layers[at]).statistic if varies else None
         rows.append((name, len(at), *((each.layers[at] < each.n_layers).mean() for each in (a, b)), rho))

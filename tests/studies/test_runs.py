@@ -104,7 +104,7 @@ def test_other_settings_input_or_weights_are_refused(llama, tiny_folder, tmp_pat
         (llama, table(5), {"prepend_bos": False}, "prepend_bos"),
         (llama, table(6), {}, "input is '5 rows"),
         (llama, table(5).assign(group="c"), {}, "input is"),
-        (edited, table(5), {}, "model weights"),
+        (edited, table(5), {}, "weights differ"),
     ]:
         with pytest.raises(ValueError, match=message):
             mc.study(model, rows, tmp_path, **options)
@@ -221,33 +221,6 @@ def test_command_line(capsys, llama, tiny_folder, tmp_path):
     ]:
         code, out, err = run(capsys, *command, *extra, "--model", tmp_path / "never loaded")
         assert (code, out, err.count("\n")) == (2, "", 1) and message in err
-
-
-def test_version_1_opens_and_a_newer_one_does_not(tmp_path):
-    folder = shutil.copytree(Path(__file__).parents[1].joinpath("files") / "study-v1", tmp_path / "study")
-    study = mc.Study.load(folder)
-    pd.testing.assert_frame_equal(study.to_frame(), pd.read_parquet(folder), check_dtype=False)
-    assert (list(study.to_frame().word), list(study.skipped.row), study.n_layers) == (["soup", "cold"], [3], 12)
-    assert (study.provenance.model, study.method, study.k, study.tau) == ("openai-community/gpt2", "paper", 10, 0.9)
-    manifest = folder / "_study.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 9}))
-    with pytest.raises(ValueError, match="version 9, newer.*Upgrade"):
-        mc.Study.load(folder)
-
-
-def test_an_unfinished_study_of_version_1_resumes(gpt2, tmp_path):
-    files = Path(__file__).parents[1].joinpath("files")
-    folder = shutil.copytree(files / "study-v1-unfinished", tmp_path / "study")
-    before = contents(folder)
-    assert mc.Study.load(folder).rows_left == 2
-    study = mc.study(gpt2, files / "unfinished.csv", folder)
-    assert list(study.to_frame().branch_layer.fillna(-1)) == [6, -1, 4, 4] and list(study.skipped.row) == [5]
-    assert before.items() <= contents(folder).items()
-
-
-def test_version_2_opens():
-    frame = mc.Study.load(Path(__file__).parents[1].joinpath("files") / "study-v2").to_frame()
-    assert (list(frame.branch_layer), list(frame.answer), list(frame.solved)) == ([8, 7], [" Ann", " Tom"], [True] * 2)
 
 
 def test_in_bfloat16_another_ablated_head_is_refused(tiny_folder, tmp_path, small_chunks):

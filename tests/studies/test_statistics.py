@@ -29,7 +29,7 @@ def rng():
 def test_groups_that_differ_only_in_case_are_named():
     frame = pd.DataFrame({"group": ["Noun", "verb", "noun", "verb"], "text": list("abcd")})
     sample = take_sample(frame.assign(cluster="", branch_layer=1, distance_from_end=2), 4, "group", None, [])
-    assert sample.notes == ["Groups that differ only in letter case are kept apart: 'Noun', 'noun'."]
+    assert sample.notes == ["Groups that differ only in letter case are kept apart: “Noun” and “noun”."]
 
 
 def test_shares_are_the_kaplan_meier_estimate_and_the_tree_its_median(rng):
@@ -215,3 +215,36 @@ def test_studies_that_are_read_before_and_after_a_block_are_aligned(llama, tmp_p
     assert shifted.eq(1).all() and shifted.notna().all()  # one stream under two names
     compared = before.compare(after, None)
     assert compared.to_frame().difference[0] == 0 and "1 is taken off" in repr(compared)
+
+
+LONG = "Occupational stereotype probes, second round, {} domain, {} voice, reviewed by two raters, held-out evaluation split"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [[LONG.format(*each) for each in (("medical", "passive"), ("medical", "active"))], ["past tense", "past  tense"]],
+    ids=["long", "spacing"],
+)
+def test_two_groups_never_get_one_name(names, rng):
+    sample = simulated.draw(rng, [(40, 3), (40, 8)])
+    sample = replace(sample, groups=np.repeat(np.array(names, object), 40))
+    said = re.search("“(.*)” separates [0-9.]+ layers earlier than “(.*?)”", finding(sample)).groups()
+    tree, found = group_tree(sample, 0.5, 0), differences(sample, None)
+    drawn = [label.get_text() for label in tree.plot().axes[0].get_yticklabels()]
+    sides = found.plot().axes[0].get_yticklabels()[0].get_text().split("−")
+    printed = [line.partition(" 40 ")[0] for line in repr(tree).splitlines()[1:3]]
+    row = repr(found).splitlines()[1]
+    assert all(name in row for name in ("passive", "active")) or "␣" in row
+    for shown in (said, drawn, sides, printed):
+        assert len({" ".join(name.split()) for name in shown}) == 2
+
+
+def test_a_group_with_no_usable_row_is_named(llama, tmp_path):  # noqa: F811
+    rows = pd.concat([table(8), table(2).assign(word="absent", group="verbs"), table(1).assign(word="no", group="a")])
+    study = mc.study(llama, rows, tmp_path / "out")
+    assert list(study.skipped.group) == ["verbs", "verbs", "a"] and study.to_dict()["unusable_groups"] == ["verbs"]
+    page = study.report(tmp_path / "a.html").read_text()
+    for shown in (study.finding(), repr(study.tree()), repr(study.differences()), page):
+        assert "No row of “verbs” could be used" in shown
+    with pytest.raises(ValueError, match="No row of the group 'verbs'"):
+        study.differences(against="verbs")

@@ -32,6 +32,9 @@ def read_rows(rows: Iterable[object]) -> Iterator[Record]:
 def _transposed(value: dict[str, Any]) -> list[dict[str, Any]] | None:
     """The rows, if `value` is a table of columns."""
     if all(isinstance(column, dict) for column in value.values()):
+        kinds = ({isinstance(cell, dict) for cell in column.values() if cell is not None} for column in value.values())
+        if any(len(each) > 1 for each in kinds):
+            return None  # one record, with nested fields
         index = dict.fromkeys(key for column in value.values() for key in column)
         return [{name: column.get(key) for name, column in value.items()} for key in index]
     if not all(isinstance(column, list) for column in value.values()):

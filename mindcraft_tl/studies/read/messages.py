@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from ...base.conversations import Conversation, Prompt, check_prompt
 from .cells import Unusable, plain
-from .published import Item
+from .item import Item
 
 # %% ../../../nbs/studies/read/messages.ipynb #9de1eeb3
 MESSAGES = {"text": "messages", "counterfactual": "counterfactual_messages"}

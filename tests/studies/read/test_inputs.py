@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import hashlib
 import json
 from collections import Counter
 
@@ -11,8 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindcraft_tl.studies.read.inputs import read_items, spooled
-from mindcraft_tl.studies.read.roles import Reading
+from mindcraft_tl.studies.read.earlier import FirstReader, SecondReader
+from mindcraft_tl.studies.read.inputs import read_items
+from mindcraft_tl.studies.read.reader import Reader
+from mindcraft_tl.studies.read.spool import identity, spooled
 
 HEADER = ["id", "text", "word", "replacement", "group"]
 ROWS = [
@@ -28,7 +31,7 @@ PAIRS = [
 
 
 def read(source, **options):
-    return list(read_items(source, Reading(**options)))
+    return list(read_items(source, Reader(**options)))
 
 
 def pairs(source, **options):
@@ -79,7 +82,7 @@ def test_every_format_gives_the_same_pairs_and_fingerprint(tmp_path):
     assert all(pairs(source) == PAIRS for source in [*tables, tmp_path / "a.jsonl", book])
     prints = set()
     for source in tables:
-        with spooled(source, Reading()) as spool:
+        with spooled(source, Reader()) as spool:
             prints.add(spool.contents.sha256)
     assert len(prints) == 1
 
@@ -131,7 +134,7 @@ def test_a_spreadsheets_dates_never_become_prompts(tmp_path):
 )
 def test_bad_files(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(ValueError, match=message), spooled(tmp_path / name, Reading()):
+    with pytest.raises(ValueError, match=message), spooled(tmp_path / name, Reader()):
         pass
 
 
@@ -213,11 +216,11 @@ def texts(source, **options):
 
 
 def answers(source, **options):
-    return [(item.answer, item.counterfactual_answer) for item in read(source, **options)]
+    return [(item.answer, item.counterfactual_answer or item.foil) for item in read(source, **options)]
 
 
 def contents(source, **options):
-    with spooled(source, Reading(**options)) as spool:
+    with spooled(source, Reader(**options)) as spool:
         return spool.contents
 
 
@@ -335,26 +338,17 @@ def test_token_ids_are_no_answers(tmp_path):
     row = {"clean": "2 + 2 =", "corrupted": "2 + 3 ="}
     assert answers([row | {"correct_idx": 604, "incorrect_idx": 642, "label": "4"}]) == [(None, None)]
     with pytest.raises(ValueError, match="'correct_idx' holds token ids"):
-        Reading({"answer": "correct_idx"})
+        Reader({"answer": "correct_idx"})
     for ids in [(604, 642), ([604], [642, 7]), ("tensor(604)", "tensor(642)")]:
         frame = pd.DataFrame([row | dict(zip(["answer", "counterfactual_answer"], ids, strict=True))])
         frame.to_csv(tmp_path / "a.csv")
         for source in (frame, tmp_path / "a.csv"):
-            with pytest.warns(UserWarning, match="may be token ids"):
-                assert answers(source) == [(None, None)]
+            with pytest.raises(ValueError, match="may be token ids.*columns=.*answers=False"):
+                read(source)
+            assert answers(source, answers=False) == [(None, None)]
     sums = [row | {"a": 4, "b": 5, "answer": " 4", "counterfactual_answer": " 5"}]
     assert answers(sums) == [(" 4", " 5")]
     assert answers(sums, columns={"answer": "a", "counterfactual_answer": " {b}."}) == [("4", " 5.")]
-
-
-def test_an_answer_that_cannot_be_read_costs_a_row_only_if_it_was_named():
-    rows = [{"clean": "a", "corrupt": "b", "answers": each, "wrong_answers": [" z"]} for each in ([" x"], [" x", " y"])]
-    with pytest.warns(UserWarning, match="answers of 1 row are not read. Row 2: 'answers' holds list"):
-        assert answers(rows) == [(" x", " z"), (None, None)]
-    assert [item.problem for item in read(rows, columns={"answer": "answers"})] == [
-        "",
-        "'answers' holds list, not text.",
-    ]
 
 
 def test_a_question_with_two_answers():
@@ -409,12 +403,17 @@ SHA256 = {
 }
 
 
+def checksum_then(source, reader):
+    lines = (identity(item, item.problem.partition(" Invisible")[0]) for item in read_items(source, reader))
+    return hashlib.sha256(b"".join(lines)).hexdigest()[:16]
+
+
 @pytest.mark.parametrize("name", RELEASED)
 def test_the_fingerprints_in_folders_of_version_1(name, tmp_path):
     text, unchanged = RELEASED[name]
     (tmp_path / name).write_text(text, "utf-8")
-    assert contents(tmp_path / name, rules=1).sha256[:16] == SHA256[name]
-    assert (contents(tmp_path / name).sha256[:16] == SHA256[name]) == unchanged
+    assert checksum_then(tmp_path / name, FirstReader()) == SHA256[name]
+    assert (checksum_then(tmp_path / name, SecondReader()) == SHA256[name]) == unchanged
 
 
 def test_truthfulqas_best_incorrect_answer():
