@@ -16,11 +16,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..base.storage import PathLike
+from ..heads.scores import CopyingScores
+from ..model import Hooks, Model
 from ..show.canvas import Sheet, Target
 from ..show.citing import Methods
 from ..show.columns import Column
 from ..show.prose import Prose
 from ..show.result import Result
+from .branch_readers import branch_readers
 from .branches import Branches
 from .choosing import change_method, held_k
 from .citing import tree_methods
@@ -29,6 +32,7 @@ from .figure import draw_tree
 from .files import plain_data, read_tree, write_tree
 from .methods import Method
 from .question import WhichPair
+from .readers import Readers, WhichLayers
 from .report import check_evidence, write_report
 from .summary import summarise
 from .table import drivers_frame, tree_columns, tree_frame
@@ -89,6 +93,18 @@ class ConceptTree(ShownTree):
                 "Run the model: mc.concept_tree(model, tree.text, tree.swaps, method=...)."
             )
         return replace(self, scoring=new, measurement=self.measurement.recorded(new, old), k=held_k(new, k or self.k))
+
+    def readers(
+        self,
+        model: Model,
+        pair: WhichPair,
+        scores: CopyingScores | None = None,
+        *,
+        layers: WhichLayers | None = None,
+        fwd_hooks: Hooks = (),
+    ) -> Readers:
+        """The heads that read the word of `pair` in a "read" tree: of its span, or of `layers`, which may be "all"."""
+        return branch_readers(model, self, self.index(pair), scores, layers, fwd_hooks)
 
     def summary(self, evidence: Iterable[Any] = ()) -> Prose:
         """A few plain sentences computed from the scores and any `evidence`, with the caveats that apply."""
