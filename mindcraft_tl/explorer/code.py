@@ -26,7 +26,7 @@ def _start(session: Session) -> str:
 def _branch(session: Session) -> Iterator[str]:
     tree, index = session.tree, session.selected
     running = running_code(tree, session.hooked)
-    yield f"# the branch {tree.short_names[index]}"
+    yield f"# the branch {tree.short_names[tree.pairs[index]]}"
     yield f"scores = tree.scores[{index}]"
     if tree.has_heads:
         yield f"head_scores = tree.head_scores[{index}]"

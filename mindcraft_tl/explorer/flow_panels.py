@@ -111,7 +111,7 @@ _predictions = template("""<h4>What the model predicts</h4><div class="mc-predic
 <bdi>{{ token }}</bdi><td class="mc-number">{{ chance }}</tr>
 {% endfor %}</table>{% endfor %}</div>
 {% if solved is not none %}<p class="mc-solved">Solved: {{ "yes" if solved else "no" }}. \
-{% if predicted is not none %}The model's first choice: {{ "yes" if predicted else "no" }}.{% endif %}</p>{% endif %}""")
+{% if predicted is not none %}Its first choice: {{ "yes" if predicted else "no" }}.{% endif %}</p>{% endif %}""")
 
 
 def _predicted(flow: ConceptFlow) -> Markup:

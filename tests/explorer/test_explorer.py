@@ -333,7 +333,7 @@ def test_bad_arguments_raise(llama, tiny_folder, tmp_path):
         ((tmp_path / "none",), ValueError, "no file"),
         ((llama, TEXT, many), ValueError, "at most 100 pairs"),
         ((llama, tree, PAIRS), TypeError, "its own pairs"),
-        ((mc.load(tiny_folder("gpt2"), device="cpu"), tree), ValueError, "does not reproduce"),
+        ((mc.load(tiny_folder("gpt2"), device="cpu"), tree), ValueError, "weights differ"),
     ]:
         with pytest.raises(kind, match=message):
             mc.explore(*arguments)
