@@ -17,7 +17,8 @@ from ..base.text import printable
 from .llm import CutOff
 
 # %% ../../nbs/discover/endpoint.ipynb #430be8e6
-KEY_VARIABLE, NO_KEY = "MINDCRAFT_LLM_KEY", "no-key-was-given"
+KEY_VARIABLE = "MINDCRAFT_LLM_KEY"
+NO_KEY = "no-key-was-given"
 TIMEOUT = 120.0
 
 
@@ -49,7 +50,9 @@ LIMITS = (512, 8192)  # tokens
 
 class Settings:
     def __init__(self) -> None:
-        self._limits, self._limit_name, self._fixed = list(LIMITS), "max_tokens", {"temperature": 0}
+        self._limits = list(LIMITS)
+        self._limit_name = "max_tokens"
+        self._fixed = {"temperature": 0}
 
     def arguments(self) -> dict[str, int]:
         return self._fixed | ({self._limit_name: self._limits[0]} if self._limits else {})
@@ -71,7 +74,9 @@ class Settings:
 # %% ../../nbs/discover/endpoint.ipynb #d0d736c6
 class Endpoint:
     def __init__(self, client: Any, model: str | None) -> None:
-        self._client, self._model, self._settings = client, model, Settings()
+        self._client = client
+        self._model = model
+        self._settings = Settings()
         self._name = f"The endpoint at {client.base_url.host}{f':{port}' if (port := client.base_url.port) else ''}"
 
     def __call__(self, prompt: str) -> str:

@@ -51,7 +51,8 @@ Words: {words}
 Pairs:"""
 
 # %% ../../nbs/discover/llm.ipynb #3873ee90
-MAX_REPLY, MAX_REPLACEMENT = 10_000, 40  # characters
+MAX_REPLY = 10_000  # characters
+MAX_REPLACEMENT = 40  # characters
 Reading: TypeAlias = tuple[dict[str, str], list[str]]
 
 
@@ -78,7 +79,8 @@ def read_words(text: str, reply: str) -> Reading:
     items = _items(reply)
     if len(items) == 1:  # the paper's own format separates words by spaces
         items = [word for part in items[0].split() if (word := _bare(part))]
-    words, complaints = {}, []
+    words = {}
+    complaints = []
     for item in items:
         if len(item) > MAX_REPLACEMENT or not find_word(text, item):
             complaints.append(f"{printable(item, 40)!r} is not a word of the text")

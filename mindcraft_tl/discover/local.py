@@ -20,7 +20,10 @@ from .words import Slot, around, find_slots, forms, related
 from ..model import fill_blanks, judge, vocabulary
 
 # %% ../../nbs/discover/local.ipynb #e9de013c
-LIKENESS, CONSIDERED, PROPOSED, MIN_FIT = 12.0, 120, 12, -6.0
+LIKENESS = 12.0
+CONSIDERED = 120
+PROPOSED = 12
+MIN_FIT = -6.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,8 @@ def _form_in_context(slot: Slot, log_probs: Float[Tensor, " vocabulary"]) -> str
 # %% ../../nbs/discover/local.ipynb #c9b21e38
 def propose(slot: Slot, log_probs: Float[Tensor, " vocabulary"]) -> list[Proposal]:
     """The replacements that fit `slot` best, best first."""
-    form, space = _form_in_context(slot, log_probs), " " * slot.pieces[0].endswith(" ")
+    form = _form_in_context(slot, log_probs)
+    space = " " * slot.pieces[0].endswith(" ")
     best = (log_probs + LIKENESS * vocabulary().likeness(slot.word)).topk(CONSIDERED)
     ranked = zip((vocabulary().entries[index] for index in best.indices.tolist()), best.values.tolist(), strict=True)
     proposals = (
@@ -56,7 +60,9 @@ def propose(slot: Slot, log_probs: Float[Tensor, " vocabulary"]) -> list[Proposa
     return list(islice(proposals, PROPOSED))
 
 # %% ../../nbs/discover/local.ipynb #239f2a1c
-JUDGED_REACH, MIN_CONTRADICTION, MAX_ENTAILMENT = 45, 0.5, 0.03
+JUDGED_REACH = 45
+MIN_CONTRADICTION = 0.5
+MAX_ENTAILMENT = 0.03
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,8 @@ class Verdict:
 # %% ../../nbs/discover/local.ipynb #290ca7a2
 def _sentences(proposal: Proposal) -> tuple[str, str]:
     slot = proposal.slot
-    passage, start = slot.word.join(slot.pieces), len(slot.pieces[0])
+    passage = slot.word.join(slot.pieces)
+    start = len(slot.pieces[0])
     low, high = around(passage, start, start + len(slot.word), JUDGED_REACH)
     return passage[low:high], passage[low:start] + proposal.replacement + passage[start + len(slot.word) : high]
 
@@ -95,7 +102,8 @@ def suggest_locally(text: str, n: int) -> list[Swap]:
     if not (slots := find_slots(text, max(MIN_SLOTS, 3 * n))):
         return []
     filled = zip(slots, fill_blanks([slot.pieces for slot in slots]), strict=True)
-    proposals, half = {slot: propose(slot, log_probs) for slot, log_probs in filled}, PROPOSED // 2
+    proposals = {slot: propose(slot, log_probs) for slot, log_probs in filled}
+    half = PROPOSED // 2
     verdicts = _passed([each for slot in slots for each in proposals[slot][:half]])
     settled = {verdict.proposal.slot for verdict in verdicts if verdict.contradicts > MIN_CONTRADICTION}
     if len(settled) < n:

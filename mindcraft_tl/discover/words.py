@@ -141,10 +141,14 @@ def _first_places(text: str) -> dict[str, tuple[int, bool]]:
     """Where each word worth swapping first stands, and whether it opens a sentence there."""
     first: dict[str, tuple[int, bool]] = {}
     for match in _WORD.finditer(text):
-        word, start, opens = match.group(), match.start(), bool(_SENTENCE_START.match(text, match.start()))
+        word = match.group()
+        start = match.start()
+        opens = bool(_SENTENCE_START.match(text, match.start()))
         head, _, rest = word.partition(" ")
         if rest and (head.lower() in FUNCTION_WORDS or (opens and forms(head, True) != {"name"})):  # "Last Monday"
-            word, start, opens = rest, start + len(head) + 1, False
+            word = rest
+            start = start + len(head) + 1
+            opens = False
         if word not in first and forms(word, opens):
             first[word] = start, opens
     return first
@@ -157,7 +161,8 @@ def find_slots(text: str, most: int) -> list[Slot]:
         words = [words[index * len(words) // most] for index in range(most)]
     slots = []
     for word, (start, opens) in words:
-        spans, here = find_word(text, word), (start, start + len(word))
+        spans = find_word(text, word)
+        here = (start, start + len(word))
         if here not in spans:
             continue
         low, high = around(text, *here, REACH)

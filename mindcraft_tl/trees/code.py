@@ -49,8 +49,10 @@ def running_code(tree: Branches, fwd_hooks: bool) -> str:
 
 def inputs_code(tree: Branches, fwd_hooks: bool) -> tuple[list[str], str]:
     """Lines that define the text and the rest, and the arguments that `concept_tree` and `explore` take."""
-    method, rows = _method(tree.scoring), zip(tree.pairs, tree.answers, strict=True)
-    lines, arguments = [], ["model, text, pairs", scoring_code(tree, method), running_code(tree, fwd_hooks)]
+    method = _method(tree.scoring)
+    rows = zip(tree.pairs, tree.answers, strict=True)
+    lines = []
+    arguments = ["model, text, pairs", scoring_code(tree, method), running_code(tree, fwd_hooks)]
     if method == "method":
         lines.append(f"# method: your own, {printable(str(tree.scoring))}")
     lines += [f"text = {tree.text!r}", f"pairs = [{', '.join(map(_pair, tree.swaps))}]"]
@@ -70,12 +72,13 @@ def building_code(tree: Branches, fwd_hooks: bool = False) -> str:
 def loading_code(tree: Branches) -> str:
     """Empty if a name alone would load another model."""
     source = tree.provenance
-    altered = source.processed_weights or source.quantisation or source.adapter or " " in (source.revision or "")
-    if altered or source.model_class != "TransformerBridge":
+    altered = source.processed_weights or source.quantisation or source.adapter or source.code
+    if altered or " " in (source.revision or "") or source.model_class != "TransformerBridge":
         return ""
     options = "" if source.dtype == "float32" else f", dtype={source.dtype!r}"
     options += f", revision={source.revision!r}" if source.revision else ""
-    return f"model = mc.load({source.model!r}{options})"
+    hint = "" if source.revision else "  # for a folder, give its path"
+    return f"model = mc.load({source.model!r}{options}){hint}"
 
 # %% ../../nbs/trees/code.ipynb #1abe2f0b
 def report_code(tree: Branches, checks: Sequence[str] = ()) -> str:

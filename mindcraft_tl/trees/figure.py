@@ -62,7 +62,8 @@ class _Row:
 
 
 def _rows(tree: Branches, columns: Sequence[Sequence[str]]) -> list[_Row]:
-    groups, rows = branches(tree), list[_Row]()
+    groups = branches(tree)
+    rows = list[_Row]()
     most = len(tree.swaps) if len(tree.swaps) <= MAX_ROWS else max(1, MAX_ROWS // len(groups) - 1)
     for group, (layer, indices) in enumerate(groups.items()):
         cells: dict[int | None, list[str]] = {i: [column[i] for column in columns] for i in indices[:most]}
@@ -81,9 +82,11 @@ def _write(axes: Axes, words: str, x: float, y: float, offset: float, colour: st
 
 
 def _draw_trunk(axes: Axes, tree: Branches, rows: list[_Row]) -> None:
-    corners, remaining = [(-0.5, 0.0)], len(tree.swaps)
+    corners = [(-0.5, 0.0)]
+    remaining = len(tree.swaps)
     for layer, indices in branches(tree).items():
-        x, y = tree.n_layers - 0.5 if layer is None else layer, corners[-1][1]
+        x = tree.n_layers - 0.5 if layer is None else layer
+        y = corners[-1][1]
         _write(axes, f"n = {remaining}", corners[-1][0], y, -0.5, ink())
         remaining -= len(indices)
         bottom = max(row.y for row in rows if row.layer == layer) + ((1 + GAP) / 2 if remaining else 0)

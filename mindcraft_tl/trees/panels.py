@@ -15,7 +15,10 @@ from ..show.markup import Scale, layer_scale, layer_ticks, template
 from .branches import Branches
 
 # %% ../../nbs/trees/panels.ipynb #49e5fe57
-LEFT, RIGHT, TOP, BOTTOM = 48, 344, 8, 168  # pixels
+LEFT = 48  # pixels
+RIGHT = 344  # pixels
+TOP = 8  # pixels
+BOTTOM = 168  # pixels
 
 _curve = template("""
 <h4>Score by layer</h4>
@@ -44,7 +47,8 @@ def curve_markup(tree: Branches, index: int) -> Markup:
     top = max([*curve.values(), tree.tau, tree.scoring.ceiling(tree.measurement)])
     x = layer_scale(tree.n_layers, LEFT, RIGHT)
     y = Scale(lowest - 0.08 * (top - lowest or 1), top + 0.04 * (top - lowest), BOTTOM, TOP)
-    layer, axis = tree.branch_layers[tree.pairs[index]], layer_ticks(x=x, top=TOP, bottom=BOTTOM)
+    layer = tree.branch_layers[tree.pairs[index]]
+    axis = layer_ticks(x=x, top=TOP, bottom=BOTTOM)
     return _curve(curve=curve, x=x, y=y, top=top, tau=tree.tau, layer=layer, index=index, axis=axis)
 
 # %% ../../nbs/trees/panels.ipynb #70844a8b
@@ -83,8 +87,10 @@ def _colours(fractions: list[float]) -> list[str]:
 def heads_markup(tree: Branches, index: int) -> Markup:
     layers = tree.attention_layers
     scores = tree.head_scores[index, layers]
-    n_heads, flat = scores.shape[1], scores.flatten().tolist()
-    x, y = layer_scale(tree.n_layers, LEFT, RIGHT), Scale(-0.5, n_heads - 0.5, BOTTOM, TOP)
+    n_heads = scores.shape[1]
+    flat = scores.flatten().tolist()
+    x = layer_scale(tree.n_layers, LEFT, RIGHT)
+    y = Scale(-0.5, n_heads - 0.5, BOTTOM, TOP)
     lowest = min(*flat, tree.tau)
     colours = _colours([(score - lowest) / (1 - lowest) for score in flat])
     return _heads(
@@ -126,9 +132,8 @@ _branch = template("""
 <div class="mc-panels">{% for panel in panels %}<div>{{ panel }}</div>{% endfor %}</div>""")
 
 # %% ../../nbs/trees/panels.ipynb #8a80d242
-def branch_markup(tree: Branches, index: int, verdict: str = "", *old: str) -> Markup:
+def branch_markup(tree: Branches, index: int, verdict: str = "") -> Markup:
     """One pair's panels, under its `verdict`."""
-    verdict = old[0] if old else verdict  # SHIM
     panels = [curve_markup(tree, index)]
     if tree.has_heads:
         panels.append(heads_markup(tree, index))

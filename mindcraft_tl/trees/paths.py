@@ -43,7 +43,8 @@ def check_values(model: Model) -> None:
 # %% ../../nbs/trees/paths.ipynb #3c2c5771
 def paths_of(setup: Setup, values: Float[Tensor, "text layer kv_head d_head"]) -> tuple[Tensor, Tensor]:
     """The paths of whole layers, and those of each head on its own spectrum."""
-    shape, layers = setup.shape, attention_layers(setup.model)
+    shape = setup.shape
+    layers = attention_layers(setup.model)
     paths = values.new_full((*values.shape[:2], shape.rank), torch.nan)
     head_paths = values.new_full((*values.shape[:3], min(shape.d_head, shape.d_model)), torch.nan)
     with progress_bar("Decomposing W_V", len(layers), "layer") as bar:

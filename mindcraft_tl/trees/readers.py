@@ -115,7 +115,8 @@ def _kind_sentences(readers: Sequence[Head], kinds: Kinds) -> Iterator[str]:
 
 
 def reader_sentences(cuts: HeadCuts) -> Iterator[str]:
-    ranked, readers = cuts.ranked, cuts.heads
+    ranked = cuts.ranked
+    readers = cuts.heads
     where = f"{'layer' if len(cuts.layers) == 1 else 'layers'} {in_words([*map(str, cuts.layers)], 6)}"
     if cuts.shares.isnan().any():
         yield f"The effect of {cuts.subject} is within rounding in {cuts.provenance.dtype}, so no head has a share."
@@ -137,7 +138,8 @@ def reader_sentences(cuts: HeadCuts) -> Iterator[str]:
 # %% ../../nbs/trees/readers.ipynb #aab0bb12
 @drawing
 def draw_readers(sheet: Sheet, cuts: HeadCuts, notes: Sequence[str]) -> Figure:
-    n_heads, ranked = cuts.lost.shape[-1], cuts.ranked
+    n_heads = cuts.lost.shape[-1]
+    ranked = cuts.ranked
 
     def cell(head: Head) -> str:
         share = f"{ranked[head]:.2f}".replace("0.", ".").replace("-", "−") if abs(ranked[head]) >= READS else ""
@@ -212,7 +214,8 @@ def find_readers(
     setup: Setup, pairs: Sequence[PromptPair], layers: WhichLayers, subject: str, scores: CopyingScores | None = None
 ) -> Readers:
     """For pairs from `ask`. `subject` says what they swap, such as "“cat/dog”"."""
-    tried, kinds = check_layers(layers, setup.shape.n_layers), top_heads(setup, scores)
+    tried = check_layers(layers, setup.shape.n_layers)
+    kinds = top_heads(setup, scores)
     found = reading_heads(setup, pairs, tried)
     return Readers(
         subject=subject,

@@ -83,7 +83,8 @@ For a verdict on each, write the report with <code>tree.report(path, [mc.verdict
 # %% ../../nbs/trees/report_page.ipynb #f2f5aba2
 def report_page(tree: "ConceptTree", evidence: Sequence[Any] = ()) -> str:
     checks = [each for each in evidence if isinstance(each, Check)]
-    marks, pairs = chosen_marks(checks), tree.pairs
+    marks = chosen_marks(checks)
+    pairs = tree.pairs
     verdicts = marks.verdicts if marks else {}
     judged = {pair: f"{word.capitalize()}. {reason}" for pair, (word, reason) in verdicts.items()}
     links = len(pairs) <= MOST_PAIRS

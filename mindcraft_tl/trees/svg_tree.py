@@ -93,8 +93,10 @@ def _rows(tree: Branches, x: Scale, spans: Sequence[Range | None]) -> Iterator[d
     def place(layer: int | None) -> float:
         return 100 if layer is None else x(layer)
 
-    pairs, names = tree.pairs, tree.whole_names
-    before, remaining = 0.0, len(pairs)
+    pairs = tree.pairs
+    names = tree.whole_names
+    before = 0.0
+    remaining = len(pairs)
     for layer, indices in branches(tree).items():
         for index in indices:
             word = printable(tree.swaps[index].word)

@@ -99,8 +99,8 @@ def test_a_long_table_of_long_names_fits_the_page_and_keeps_its_rows(tmp_path):
 def test_a_missing_layer_is_a_word_and_a_dash_has_its_reason(results):
     never, causal = results[0].rescore(tau=0.01, method="raw"), results[1]
     assert never.to_latex().count("inseparable") == list(never.branch_layers.values()).count(None) > 0
-    shares = causal.trace.derived["shares"] * float("nan")
-    assert "no effect" in replace(causal, trace=causal.trace.adding(shares=shares)).to_latex()
+    shares = causal.measurement.shares * float("nan")
+    assert "no effect" in replace(causal, measurement=replace(causal.measurement, shares=shares)).to_latex()
     assert "% A dash under solved: no answers were given." in causal.to_latex()
     groups = group_tree(simulated.draw(np.random.default_rng(0), [(3, 2), (40, 30)]), 0.5, 0)
     few, late = groups.to_latex().splitlines()[-4:-2]

@@ -162,6 +162,22 @@ def test_the_code_of_a_report_runs_by_itself(gpt2, method, tmp_path, monkeypatch
     assert names["tree"].to_dict() == tree.to_dict() and capsys.readouterr().out == f"{tree.summary()}\n"
 
 
+def test_the_code_of_a_report_repeats_its_checks(llama, tmp_path, monkeypatch, capsys):
+    hooks = {"fwd_hooks": [("blocks.1.hook_mlp_out", lambda out, hook: out * 2)]}
+    tree = mc.concept_tree(llama, "a red kite flew", "red/old", "read", **hooks)
+    evidence = [
+        mc.verdicts(llama, tree, n=1, prefixes=["So. "], **hooks),
+        mc.controls(llama, tree, replacements={"red/old": ["big", "wet"]}, **hooks),
+        tree.readers(llama, "red/old", layers=1, **hooks),
+    ]
+    page = tree.report(tmp_path / "a.html", evidence).read_text()
+    monkeypatch.setattr(mc, "load", lambda name: llama)
+    exec(html.unescape(re.search('<pre id="code">(.*?)</pre>', page, re.DOTALL)[1]), hooks)
+    for again, first in zip(hooks["evidence"], evidence, strict=True):
+        pd.testing.assert_frame_equal(again.to_frame(), first.to_frame())
+    assert capsys.readouterr().out == f"{tree.summary(evidence)}\n" and "# fwd_hooks: your own" in page
+
+
 def test_a_study_with_no_usable_row_reports_why(llama, tmp_path):
     rows = [{"text": "a red kite.", "word": word, "replacement": "old"} for word in ("red", "<b>")]
     page = mc.study(llama, rows, tmp_path / "a").select([False]).report(tmp_path / "a.html").read_text()

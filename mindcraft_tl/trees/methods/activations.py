@@ -93,7 +93,8 @@ MAX_FEATURES = 500_000_000  # numbers that a tree keeps of a basis: 2 GB
 
 
 def _mapped(found: Features, settings: Settings) -> dict[int, Tensor]:
-    mapped, layers = dict[int, Tensor](), found.layers
+    mapped = dict[int, Tensor]()
+    layers = found.layers
     for layer in layers if callable(settings.basis) else ():
         mapped[layer] = found.features(settings, layer)
         if (count := mapped[layer].numel() * len(layers)) > MAX_FEATURES:

@@ -22,7 +22,8 @@ def last_token_patches(pair: PromptPair, n_layers: int) -> list[list[Patch]]:
 
 # %% ../../../nbs/trees/methods/causal.ipynb #6c92949b
 class Causal(OutputMethod):
-    share, comes = "the last token's share of the effect", "arrives"
+    share = "the last token's share of the effect"
+    comes = "arrives"
 
     def measure(self, setup: Setup, pairs: Sequence[PromptPair]) -> Effects:
         found = measure_shares(setup, pairs, [last_token_patches(pair, setup.shape.n_layers) for pair in pairs])

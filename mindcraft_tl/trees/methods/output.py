@@ -66,7 +66,9 @@ def _shortfalls(frame: pd.DataFrame, dtype: str) -> Iterator[tuple[list[int], st
 class OutputWords(Method):
     share: ClassVar[str]  # what its share is, as a noun
     comes: ClassVar[str]  # what an effect does in the layers of its span
-    verb, doubt, credit = "changes its output for", "", ""
+    verb = "changes its output for"
+    doubt = ""
+    credit = ""
     dtypes = DTYPES
 
     @property

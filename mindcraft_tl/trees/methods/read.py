@@ -30,7 +30,8 @@ def distance_sentence(answered: int, pairs: int) -> str:
 
 # %% ../../../nbs/trees/methods/read.ipynb #7cfd5041
 class Read(OutputMethod):
-    share, comes = "the share of the effect that has been read", "is read"
+    share = "the share of the effect that has been read"
+    comes = "is read"
 
     def encode(self, setup: Setup, pairs: Sequence[PromptPair]) -> list[PromptPair]:
         asked = super().encode(setup, pairs)

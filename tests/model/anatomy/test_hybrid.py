@@ -9,7 +9,6 @@ import tiny
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.trees.drivers import telling_layer
 from mindcraft_tl.trees.panels import curve_markup, heads_markup
 
 pytestmark = pytest.mark.model
@@ -47,7 +46,7 @@ def test_it_is_stored_and_shown_without_nan(tree, tmp_path):
     assert np.isfinite(tree.plot_heads("old/shy").axes[0].images[0].get_clim()).all()
     assert "nan" not in curve_markup(tree, 0) + heads_markup(tree, 0) + tree.summary()
     assert "layer 3, head 1" in heads_markup(tree, 0) and "layer 2, head" not in heads_markup(tree, 0)
-    assert telling_layer(tree.rescore(tau=1e-9, method="raw"), 0) in (1, 3)
+    assert tree.rescore(tau=1e-9, method="raw").telling_layer(0) in (1, 3)
 
 
 def test_evidence_skips_the_same_layers(hybrid, tree):

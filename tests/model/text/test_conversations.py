@@ -78,7 +78,7 @@ def test_a_tree_saves_shows_turns_and_is_checked_with_prefixes_inside_a_turn(cha
     assert tree.text.messages == tree.to_dict()["text"] == messages()
     assert "<s>system" not in str(tree) and str(tree).split()[:4] == ["system:", "Help", "the", "user."]
     behind = mc.concept_tree(chat, messages(user="Note: Is the user cold?"), "cold/warm", "raw", tau=0.999)
-    assert Setup(chat).tokens([tree.text_pairs[0].behind("Note: ").counterfactual]) == [behind.tokens[1]]
+    assert Setup(chat).tokens([tree.prompt_pairs[0].behind("Note: ").counterfactual]) == [behind.tokens[1]]
     *_, layers = mc.stability(chat, tree, prefixes=["Note: "]).variants.layers.values()
     assert list(layers) == list(behind.branch_layers.values())
 
@@ -89,7 +89,7 @@ def test_other_calls_take_messages(chat):
     hierarchy = mc.concept_hierarchy(chat, slot, ["cold", "warm"], tau=0.999)
     assert hierarchy.branch_layers["cold", "warm"] == tree.branch_layers["cold/warm"]
     paths = mc.concept_paths(chat, [cold, warm])
-    assert torch.allclose(paths, tree.trace.derived["paths"], atol=1e-4)
+    assert torch.allclose(paths, tree.measurement.paths, atol=1e-4)
     assert mc.concept_paths(chat, cold).shape == paths[:1].shape
     plain = mc.concept_direction(chat, templated(chat, cold), "cold/warm").to_frame()
     pd.testing.assert_frame_equal(mc.concept_direction(chat, slot, "cold/warm").to_frame(), plain, atol=1e-4)
