@@ -21,6 +21,7 @@ from torch import Tensor
 import mindcraft_tl as mc
 from mindcraft_tl.heads.copying import copying_trials, usable_entities
 from mindcraft_tl.heads.samples import ENTITIES, PROSE
+from mindcraft_tl.model import Setup
 
 
 def load(name: str, hooked: bool) -> Any:
@@ -39,11 +40,11 @@ def patch(z: Tensor, hook: Any, head: int, source: Tensor) -> None:
 @torch.no_grad()
 def measure(name: str, hooked: bool, examples: int, heads: int, clock: Any) -> dict[str, str]:
     model = load(name, hooked)
-    entities = [tokens for tokens in usable_entities(model, ENTITIES, 8, False).values() if len(tokens) == 2]
-    trials = copying_trials(model, entities[:examples], 0, " ".join(PROSE), 0, True)["concept"]
-    clean, corrupt, answer = (
-        torch.tensor([getattr(t, part) for t in trials]) for part in ("clean", "corrupt", "answer")
-    )
+    setup = Setup(model, True)
+    entities = [tokens for tokens in usable_entities(setup, ENTITIES, 8, False).values() if len(tokens) == 2]
+    trials = copying_trials(setup, entities[:examples], 0, " ".join(PROSE), 0)["concept"]
+    clean, corrupt = (torch.tensor([each[side].prompt for each in trials]) for side in (0, 1))
+    answer = torch.tensor([metric.answers[0][0] for _, _, metric in trials])
 
     def log_probs(hooks: list[Any]) -> Tensor:
         return model.run_with_hooks(corrupt, fwd_hooks=hooks)[:, -1].log_softmax(-1)[range(len(answer)), answer]

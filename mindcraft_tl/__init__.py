@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .evidence.causal import causal_check
     from .evidence.compare.build import compare
     from .evidence.controls import controls
-    from .steering.directions import concept_direction
+    from .steering.directions import Direction, concept_direction
     from .evidence.highlight import highlight
     from .evidence.probe import probe_check
     from .evidence.propagation import propagation
@@ -29,7 +29,10 @@ if TYPE_CHECKING:
     from .lenses.analogies import analogies, analogy
     from .heads.attention import head_attention
     from .lenses.scores import HeadScores, find_heads
-    from .heads.interventions import ablate_heads, patch_heads
+    from .heads.ablation import ablate_heads
+    from .heads.patching import patch_heads
+    from .circuits.check import circuit_check
+    from .steering.steer import steer
     from .lenses.lens import Lens, lens
     from .lenses.table import LensTable
     from .heads.scan import scan_heads
@@ -50,6 +53,7 @@ __all__ = [
     "AnalogyScores",
     "ConceptFlow",
     "ConceptTree",
+    "Direction",
     "Foil",
     "HeadScores",
     "Lens",
@@ -64,6 +68,7 @@ __all__ = [
     "analogies",
     "analogy",
     "causal_check",
+    "circuit_check",
     "compare",
     "concept_direction",
     "concept_flow",
@@ -85,6 +90,7 @@ __all__ = [
     "scan_heads",
     "sharpness",
     "stability",
+    "steer",
     "steering_check",
     "study",
     "suggest_pairs",
@@ -97,6 +103,7 @@ _HOMES = {
     "AnalogyScores": "lenses.accuracy",
     "ConceptFlow": "flow.flow",
     "ConceptTree": "trees.tree",
+    "Direction": "steering.directions",
     "Foil": "base.answers",
     "HeadScores": "lenses.scores",
     "Lens": "lenses.lens",
@@ -106,11 +113,12 @@ _HOMES = {
     "Spectrum": "model.weights.spectra",
     "Study": "studies.result",
     "Swap": "base.swaps",
-    "ablate_heads": "heads.interventions",
+    "ablate_heads": "heads.ablation",
     "additivity": "evidence.additivity",
     "analogies": "lenses.analogies",
     "analogy": "lenses.analogies",
     "causal_check": "evidence.causal",
+    "circuit_check": "circuits.check",
     "compare": "evidence.compare.build",
     "concept_direction": "steering.directions",
     "concept_flow": "flow.build",
@@ -126,12 +134,13 @@ _HOMES = {
     "lens": "lenses.lens",
     "lens_tree": "lenses.tree",
     "load": "model.load.loading",
-    "patch_heads": "heads.interventions",
+    "patch_heads": "heads.patching",
     "probe_check": "evidence.probe",
     "propagation": "evidence.propagation",
     "scan_heads": "heads.scan",
     "sharpness": "evidence.relations",
     "stability": "evidence.stability",
+    "steer": "steering.steer",
     "steering_check": "steering.check",
     "study": "studies.runner",
     "suggest_pairs": "discover.suggest",

@@ -27,7 +27,8 @@ from ..show.canvas import Sheet, Target
 from ..show.captions import describe
 from ..show.charts import draw_curves
 from ..show.columns import LAYER, Column
-from ..steering.directions import SPACES, check_space, fill_contexts, one_swap
+from ..steering.contexts import fill_contexts, one_swap
+from ..steering.directions import SPACES, check_space
 from ..trees.checks import Check
 from ..trees.choosing import choose_method
 from ..trees.methods import Method, read_activations

@@ -9,8 +9,9 @@ __all__ = ['head_attention']
 from collections.abc import Iterable, Sequence
 
 from ..base.conversations import PromptLike, check_prompt
+from ..base.records import Bos, Chat
 from .sets import check_heads
-from ..model import Hook, Model, Setup, read_heads, token_labels
+from ..model import Hooks, Model, Setup, read_heads
 from ..show.attention import AttentionView, attention_view, check_size
 
 # %% ../../nbs/heads/attention.ipynb #e0f0fe80
@@ -19,9 +20,9 @@ def head_attention(
     text: PromptLike,
     heads: Iterable[Sequence[int]],
     *,
-    prepend_bos: bool | None = None,
-    chat: bool = False,
-    fwd_hooks: Iterable[Hook] = (),
+    prepend_bos: Bos = None,
+    chat: Chat = False,
+    fwd_hooks: Hooks = (),
 ) -> AttentionView:
     """The attention patterns of `heads` on `text`, for a notebook to display."""
     setup = Setup(model, prepend_bos, chat, fwd_hooks)
@@ -29,4 +30,4 @@ def head_attention(
     (prompt,) = setup.tokens([text])
     check_size(len(chosen), len(prompt))
     patterns = read_heads(setup, prompt, chosen)
-    return attention_view(token_labels(setup, text), patterns, [f"{layer}.{head}" for layer, head in chosen])
+    return attention_view(setup.labels(prompt), patterns, [f"{layer}.{head}" for layer, head in chosen])

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 from ..base.checks import check_text
 from ..base.tokens import Tokens
 from ..base.warning import warn
-from .head_patching import Example
-from ..model import Model, continuation, tokenize
+from .each_head import Examples
+from ..model import LogOdds, Setup, Trial
 
 # %% ../../nbs/heads/copying.ipynb #16c6d20d
 SPAN, SHORTEST, LONGEST = 30, 2, 5
@@ -35,9 +35,9 @@ def check_entities(entities: Iterable[str]) -> list[str]:
     return [check_text(entity) for entity in dict.fromkeys(found) if entity]
 
 # %% ../../nbs/heads/copying.ipynb #ddd2de3f
-def usable_entities(model: Model, entities: Sequence[str], wanted: int, announce: bool) -> dict[str, Tokens]:
+def usable_entities(setup: Setup, entities: Sequence[str], wanted: int, announce: bool) -> dict[str, Tokens]:
     """Those of 2 to 5 tokens on this model."""
-    tokens = {entity: continuation(model, f" {entity}") for entity in entities}
+    tokens = {entity: setup.continuation(f" {entity}", limited=False) for entity in entities}
     usable = {entity: each for entity, each in tokens.items() if SHORTEST <= len(each) <= LONGEST}
     count = f"{len(usable):,} of the {len(entities):,} entities have {SHORTEST} to {LONGEST} tokens on this model"
     if len(usable) < (needed := min(wanted, MIN_ENTITIES)):
@@ -48,12 +48,12 @@ def usable_entities(model: Model, entities: Sequence[str], wanted: int, announce
 
 # %% ../../nbs/heads/copying.ipynb #2bb56a8a
 def copying_trials(
-    model: Model, entities: Sequence[Tokens], n_token: int, filler: str, seed: int, prepend_bos: bool | None
-) -> dict[str, list[Example]]:
+    setup: Setup, entities: Sequence[Tokens], n_token: int, filler: str, seed: int
+) -> dict[str, Examples]:
     """`n_token` token trials, and a concept trial for each of `entities`."""
-    (probe,) = tokenize(model, ["a"], prepend_bos)
-    start = probe[: len(probe) - len(tokenize(model, ["a"], False)[0])]
-    newline, pool = continuation(model, "\n")[-1:], continuation(model, " " + " ".join(check_text(filler).split()))
+    model, start = setup.model, setup.leading
+    newline = setup.continuation("\n")[-1:]
+    pool = setup.continuation(" " + " ".join(check_text(filler).split()), limited=False)
     if len(pool) < 4 * SPAN:
         raise ValueError(f"The filler has {len(pool)} tokens, and {4 * SPAN} are needed. Give a longer text.")
     if (longest := len(start) + 2 * SPAN) > model.cfg.n_ctx:
@@ -61,12 +61,12 @@ def copying_trials(
     if max(max(each) for each in (pool, *entities)) >= model.cfg.d_vocab:
         raise ValueError("The tokenizer gives tokens outside this model's vocabulary. Use the model's own tokenizer.")
 
-    def trial(rng: random.Random, entity: Tokens, offset: int) -> Example:
+    def trial(rng: random.Random, entity: Tokens, offset: int) -> tuple[Trial, Trial, LogOdds]:
         drawn = tuple(rng.sample(pool, 2 * SPAN - len(entity)))
         other, lead = drawn[:SPAN], drawn[SPAN:]
         again = (*newline, *lead, entity[0])
         clean, corrupt = (*start, *lead, *entity, *again), (*start, *other, *again)
-        return Example(clean, corrupt, entity[offset], len(clean) - 2, len(clean) - 2 + offset)
+        return Trial(clean, at=-2), Trial(corrupt, at=offset - 2), LogOdds([entity[offset : offset + 1]])
 
     token, concept = random.Random(f"token {seed}"), random.Random(f"concept {seed}")
     runs = (tuple(token.sample(pool, token.randint(SHORTEST, LONGEST))) for _ in range(n_token))

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from ..base.text import plural
 from ..show.canvas import Sheet, drawing
-from ..show.captions import run_caption
+from ..show.captions import describe
 from ..show.heat_map import centred, head_map
 
 if TYPE_CHECKING:
@@ -23,9 +23,7 @@ def heads_caption(scores: "CopyingScores") -> str:
     if not (search := scores.search):
         return "published scores"
     counts = " and ".join(f"{row.examples} {row.kind}" for row in scores.agreement().itertuples())
-    return (
-        f"{run_caption(search.provenance, search.prepend_bos, search.hooked)} · {counts} examples · seed {search.seed}"
-    )
+    return f"{describe(search.provenance, search.run)} · {counts} examples · seed {search.seed}"
 
 # %% ../../nbs/heads/figure.ipynb #6512c86a
 def heads_text(scores: "CopyingScores", k: int) -> str:

@@ -10,12 +10,13 @@ import random
 from collections.abc import Iterable
 
 from ..base.checks import whole_number
+from ..base.records import Bos
 from .copying import check_entities, copying_trials, usable_entities
-from .head_patching import patch_each_head
+from .each_head import patch_each_head
 from .samples import ENTITIES, PROSE
 from .scan import Scan, check_metric
 from .scores import CopyingScores, Search
-from ..model import Hook, Model, Setup, provenance, starts_with_bos
+from ..model import Hooks, Model, Setup
 
 # %% ../../nbs/heads/find.ipynb #aaef147c
 MAX_EXAMPLES = 10_000
@@ -39,8 +40,8 @@ def find_heads(
     n_concept: int = 128,
     metric: str = "logprob",
     filler: str | None = None,
-    prepend_bos: bool | None = None,
-    fwd_hooks: Iterable[Hook] = (),
+    prepend_bos: Bos = None,
+    fwd_hooks: Hooks = (),
 ) -> CopyingScores:
     """How much each head copies tokens, and how much whole words.
 
@@ -50,12 +51,12 @@ def find_heads(
     """
     setup = Setup(model, prepend_bos, fwd_hooks=fwd_hooks)
     seed, n_token, n_concept, metric = check_search(seed, n_token, n_concept, metric)
-    bos = starts_with_bos(model, setup.tokens(["a"])[0])
+    run = setup.run(setup.tokens(["a"]))
     listed = ENTITIES if entities is None else check_entities(entities)
-    usable = usable_entities(model, listed, n_concept, announce=entities is not None)
+    usable = usable_entities(setup, listed, n_concept, announce=entities is not None)
     chosen = tuple(random.Random(seed).sample(sorted(usable), len(usable))[:n_concept])
     filler = " ".join(PROSE) if filler is None else filler
-    trials = copying_trials(model, [usable[entity] for entity in chosen], n_token, filler, seed, prepend_bos)
-    search = Search(seed, chosen, bos, setup.hooked, provenance(model))
+    trials = copying_trials(setup, [usable[entity] for entity in chosen], n_token, filler, seed)
+    search = Search(seed, chosen, run.prepend_bos, setup.hooked, setup.provenance, run.first_token)
     scans = {kind: Scan(*patch_each_head(setup, each, f"Scoring {kind} heads")) for kind, each in trials.items()}
     return CopyingScores(metric, search, dict(scans))

@@ -6,16 +6,17 @@
 __all__ = ['METRICS', 'check_metric', 'Scan', 'scan_heads']
 
 # %% ../../nbs/heads/scan.ipynb #ca63d0d0
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..base.checks import whole_number
-from .head_patching import Example, patch_each_head
+from ..base.records import Bos
+from .each_head import patch_each_head
 from .inputs import Prompts, as_prompts, check_token_ids
-from ..model import Hook, Model, Setup, continuation
+from ..model import Hooks, LogOdds, Model, Setup, Trial
 
 # %% ../../nbs/heads/scan.ipynb #f0120061
 METRICS = {"prob": "probability", "logprob": "log-probability"}
@@ -38,11 +39,11 @@ class Scan:
         return (self.baselines.double().exp()[:, None, None] * self.rises.double().expm1()).float()
 
 # %% ../../nbs/heads/scan.ipynb #f8bde764
-def _answers(model: Model, given: str | Sequence[str] | Tensor) -> list[int]:
+def _answers(setup: Setup, given: str | Sequence[str] | Tensor) -> list[int]:
     texts = [given] if isinstance(given, str) else given
     if not (isinstance(texts, list | tuple) and texts and all(isinstance(each, str) for each in texts)):
-        return list(check_token_ids(model, "answer", given, ("example",)).tolist())
-    tokens = [continuation(model, each) for each in texts]
+        return list(check_token_ids(setup.model, "answer", given, ("example",)).tolist())
+    tokens = [setup.continuation(each) for each in texts]
     for text in (text for text, each in zip(texts, tokens, strict=True) if len(each) != 1):
         raise ValueError(f"The answer {text!r} is not one token on this model. Give its first, or use concept_flow.")
     return [each[0] for each in tokens]
@@ -57,8 +58,8 @@ def scan_heads(
     read_at: int = -1,
     metric: str = "prob",
     *,
-    prepend_bos: bool | None = None,
-    fwd_hooks: Iterable[Hook] = (),
+    prepend_bos: Bos = None,
+    fwd_hooks: Hooks = (),
 ) -> Float[Tensor, "layer head"]:
     """The mean change in `answer` at `read_at` when each head is patched from `clean` into `corrupt` at `patch_at`.
 
@@ -68,7 +69,7 @@ def scan_heads(
     """
     setup, metric = Setup(model, prepend_bos, fwd_hooks=fwd_hooks), check_metric(metric)
     sources, targets = as_prompts(setup, "clean", clean), as_prompts(setup, "corrupt", corrupt)
-    answers = _answers(model, answer)
+    answers = _answers(setup, answer)
     if not len(sources) == len(targets) == len(answers):
         raise ValueError(
             f"There are {len(sources):,} clean prompts, {len(targets):,} corrupt ones and {len(answers):,} answers. "
@@ -82,5 +83,5 @@ def scan_heads(
             raise ValueError(
                 f"read_at={read_at} comes before patch_at={patch_at}, where no patch can reach. Read later."
             )
-        examples.append(Example(source, target, token, patch_at, last))
+        examples.append((Trial(source, at=patch_at), Trial(target, at=last), LogOdds([(token,)])))
     return Scan(*patch_each_head(setup, examples)).effects(metric).mean(0)

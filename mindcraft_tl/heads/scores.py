@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from ..base.checks import whole_number
-from ..base.records import Provenance
+from ..base.records import Provenance, Run
 from ..base.storage import PathLike, damaged, read_result, write_result
 from . import figure as views
 from .files import read_published
@@ -43,6 +43,11 @@ class Search:
     prepend_bos: bool
     hooked: bool
     provenance: Provenance
+    first_token: str | None = None  # what was put first, if not the model's own BOS
+
+    @property
+    def run(self) -> Run:
+        return Run(self.prepend_bos, False, "single" if self.hooked else "packed", first_token=self.first_token)
 
 # %% ../../nbs/heads/scores.ipynb #0f4df396
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.records import Provenance
-from ..model import Model, name_weights, other_weights, provenance, require_heads, shape_of
+from ..model import Model, Setup, require_heads
 
 # %% ../../nbs/heads/sets.ipynb #e15acb91
 Head: TypeAlias = tuple[int, int]
@@ -44,23 +44,20 @@ class ScoredHeads(list[Head]):
         return ScoredHeads(self, self.grid, self.source)
 
 # %% ../../nbs/heads/sets.ipynb #269f3036
-def grid_of(model: Model) -> Grid:
-    require_heads(model)
-    shape = shape_of(model)
-    return shape.n_layers, shape.n_heads
+def grid_of(setup: Setup) -> Grid:
+    require_heads(setup.model)
+    return setup.shape.n_layers, setup.shape.n_heads
 
 # %% ../../nbs/heads/sets.ipynb #6521296f
-def _check_source(model: Model, heads: ScoredHeads) -> None:
-    if (grid := heads.grid) != (own := grid_of(model)):
+def _check_source(setup: Setup, heads: ScoredHeads) -> None:
+    if (grid := heads.grid) != (own := grid_of(setup)):
         raise ValueError(
             f"These scores are from a model of another shape: {grid[0]} layers of {grid[1]} heads, where "
-            f"{model.cfg.model_name} has {own[0]} layers of {own[1]} heads. Run find_heads on this model."
+            f"{setup.model.cfg.model_name} has {own[0]} layers of {own[1]} heads. Run find_heads on this model."
         )
-    if heads.source and other_weights(heads.source, given := provenance(model)):
-        raise ValueError(
-            f"These heads were scored on {name_weights(heads.source)}, and this is {name_weights(given)}, where they "
-            "may do something else. Run find_heads on this model, or pass list(heads) to use them all the same."
-        )
+    if heads.source:
+        way_out = "Run find_heads on this model, or pass list(heads) to use them all the same."
+        heads.source.require_same(setup.provenance, "This set of heads", way_out)
 
 # %% ../../nbs/heads/sets.ipynb #b0503a4f
 def check_pairs(heads: Iterable[Sequence[int]], grid: Grid) -> list[Head]:
@@ -82,9 +79,10 @@ def check_pairs(heads: Iterable[Sequence[int]], grid: Grid) -> list[Head]:
 # %% ../../nbs/heads/sets.ipynb #e59bcac3
 def check_heads(model: Model, heads: Iterable[Sequence[int]]) -> list[Head]:
     """At least one head, each in this model, and none twice."""
+    setup = Setup(model)
     if isinstance(heads, ScoredHeads):
-        _check_source(model, heads)
-    if not (found := check_pairs(heads, grid_of(model))):
+        _check_source(setup, heads)
+    if not (found := check_pairs(heads, grid_of(setup))):
         raise ValueError("No heads were given. Pass some, such as find_heads(model).top('concept', 10).")
     return found
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.progress import progress_bar
+from ..base.records import Bos
 from ..base.tokens import Tokens
 from ..heads.sets import Head, all_heads, grid_of, random_heads
 from .accuracy import AnalogyScores, Outcome
@@ -23,7 +24,7 @@ from .arithmetic import answered, inner_products, sum_cosines
 from .lens import Lens, Lenses, check_lenses, lens
 from .pairs import Task
 from .questions import Questions, check_word, load_tasks, parse_sum
-from ..model import RESID_OUT, Hook, Model, Setup, provenance, read
+from ..model import RESID_OUT, Hooks, Model, Setup, read
 
 # %% ../../nbs/lenses/analogies.ipynb #43358e19
 PREFIX = "The next word is "
@@ -48,16 +49,15 @@ def check_word_count(count: int) -> None:
 
 # %% ../../nbs/lenses/analogies.ipynb #bf8a7f1d
 def controls_for(
-    model: Model, chosen: Lens | None, seed: int, count: int, made: dict[tuple[Head, ...], list[Lens]]
+    setup: Setup, chosen: Lens | None, seed: int, count: int, made: dict[tuple[Head, ...], list[Lens]]
 ) -> list[Lens]:
     """`made` keeps the last set, which the next lens of a sweep over ranks uses again."""
-    grid = grid_of(model)
-    if chosen is None or 2 * len(chosen.heads) > len(all_heads(grid)):
+    if chosen is None or 2 * len(chosen.heads) > len(all_heads(grid := grid_of(setup))):
         return []
     if chosen.heads not in made:
         made.clear()
         draws = [random_heads(grid, len(chosen.heads), seed * 1000 + draw, chosen.heads) for draw in range(count)]
-        made[chosen.heads] = [lens(model, heads) for heads in draws]
+        made[chosen.heads] = [lens(setup.model, heads) for heads in draws]
     return [each.low_rank(chosen.rank) if chosen.rank else each for each in made[chosen.heads]]
 
 # %% ../../nbs/lenses/analogies.ipynb #9df2c82d
@@ -83,7 +83,7 @@ def _number(task: Task, seed: int) -> tuple[Tensor, Tensor]:
 
 # %% ../../nbs/lenses/analogies.ipynb #3b358c14
 def _outcomes(
-    model: Model,
+    setup: Setup,
     lenses: Mapping[str, Lens | None],
     tasks: Mapping[str, Task],
     states: Sequence[Float[Tensor, "word layer d_model"]],
@@ -95,7 +95,7 @@ def _outcomes(
     made: dict[tuple[Head, ...], list[Lens]] = {}
     with progress_bar("Scoring analogies", len(lenses) * len(tasks), "task") as bar:
         for name, chosen in lenses.items():
-            draws = [chosen, *controls_for(model, chosen, seed, controls, made)]
+            draws = [chosen, *controls_for(setup, chosen, seed, controls, made)]
             about = (chosen.name, len(chosen.heads), chosen.rank) if chosen else (None, None, None)
             for (task, (indices, clusters)), layers in zip(numbered.items(), states, strict=True):
                 correct = [
@@ -116,8 +116,8 @@ def analogies(
     controls: int = 3,
     seed: int = 0,
     max_pairs: int = 500,
-    prepend_bos: bool | None = None,
-    fwd_hooks: Iterable[Hook] = (),
+    prepend_bos: Bos = None,
+    fwd_hooks: Hooks = (),
 ) -> AnalogyScores:
     """How often the nearest of a task's words to a - b + d is c, for questions `a b c d`, at each layer and lens.
 
@@ -136,9 +136,9 @@ def analogies(
     rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}  # tasks can share words
     (found,) = read(setup, list(rows), [RESID_OUT])
     states = found[[rows[prompt] for prompt in prompts]].split([len(listed) for listed in words.values()])
-    outcomes = _outcomes(model, named, asked, states, controls, seed)
+    outcomes = _outcomes(setup, named, asked, states, controls, seed)
     sources = {name: task.note for name, task in asked.items() if task.note}
-    return AnalogyScores(prefixes, sources, seed, setup.run(prompts), provenance(model), outcomes)
+    return AnalogyScores(prefixes, sources, seed, setup.run(prompts), setup.provenance, outcomes)
 
 # %% ../../nbs/lenses/analogies.ipynb #fc48d161
 def analogy(
@@ -148,8 +148,8 @@ def analogy(
     lens: Lens | None = None,
     prefix: str = PREFIX,
     *,
-    prepend_bos: bool | None = None,
-    fwd_hooks: Iterable[Hook] = (),
+    prepend_bos: Bos = None,
+    fwd_hooks: Hooks = (),
 ) -> pd.DataFrame:
     """At each layer, the nearest of `candidates` to `"a - b + d"`, with those three words among them and without."""
     check_lenses(model, {"lens": lens})

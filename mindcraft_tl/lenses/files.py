@@ -33,14 +33,17 @@ WORKBOOKS = (".xlsx", ".xlsm")
 
 def _cells(path: Path) -> Rows:
     text = "" if path.suffix.lower() in WORKBOOKS else read_text(path)
-    lines = {number: _without_comment(line.strip()) for number, line in enumerate(text.split("\n"), 1)}
-    lines = {number: line for number, line in lines.items() if line}
+    lines = {
+        number: regex.match(r"\t*", line)[0] + kept
+        for number, line in enumerate(text.split("\n"), 1)
+        if (kept := _without_comment(line.strip()))
+    }
     separated = [line for line in lines.values() if regex.search(r'^"|^[^\t]*[,;|][^\t]*$', line)]
     if path.suffix.lower() in WORKBOOKS or 2 * len(separated) > len(lines):
         table = read_cells(path).items()
         return {number: cells for number, cells in table if _without_comment("\t".join(cells))}
     return {
-        number: [regex.sub(r'^"(.*)"$', r"\1", cell.strip()) for cell in line.split("\t") if cell.strip()]
+        number: [regex.sub(r'^"(.*)"$', r"\1", cell.strip()) for cell in line.split("\t")]
         for number, line in lines.items()
     }
 
@@ -55,17 +58,20 @@ def pair_columns(header: Sequence[str]) -> list[int] | None:
     return found[0] + found[1] if list(map(len, found)) == [1, 1] and "word3" not in names else None
 
 # %% ../../nbs/lenses/files.ipynb #405710b5
-def _body(rows: Rows, stem: str) -> Rows:
+def _body(table: Rows, stem: str) -> Rows:
+    """Empty cells count only under named columns."""
+    rows = {number: [cell for cell in cells if cell] or [""] for number, cells in table.items()}
     wide = [number for number, cells in rows.items() if len(cells) > 1]
     if 2 * len(wide) < len(rows) or not wide or any(cells[0].startswith(":") for cells in rows.values()):
         return rows
-    header = [name.lower() for name in rows[wide[0]]]
-    below = {number: cells for number, cells in rows.items() if number > wide[0] and cells != rows[wide[0]]}
+    first = wide[0]
+    below = [number for number, cells in rows.items() if number > first and cells != rows[first]]
+    if columns := pair_columns(table[first]):
+        return {number: [table[number][at] for at in columns if at < len(table[number])] for number in below}
+    header = [name.lower() for name in rows[first]]
     if header in FOUR or (len(header) == 2 and set(header) <= set(regex.findall(r"[^\W_]+", stem.lower()))):
-        return below
-    if columns := pair_columns(header):
-        return {number: [cells[at] for at in columns if at < len(cells)] for number, cells in below.items()}
-    return rows if len(header) == 4 else {wide[0]: rows[wide[0]]} | below
+        return {number: rows[number] for number in below}
+    return rows if len(header) == 4 else {number: rows[number] for number in [first, *below]}
 
 # %% ../../nbs/lenses/files.ipynb #20f20f32
 def _row(cells: list[str], among_pairs: bool) -> list[Any] | None:

@@ -19,26 +19,12 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.conversations import PromptLike
-from ..base.records import Provenance
+from ..base.records import Bos, Chat, Provenance
 from ..base.text import plural
 from ..heads.sets import Head, all_heads, by_layer, check_heads, grid_of
 from . import figures as views
 from .table import MAX_TOP, TOKEN_COLUMNS, LensTable, read_states, top_tokens
-from mindcraft_tl.model import (
-    RESID_OUT,
-    Hook,
-    Model,
-    Setup,
-    Shape,
-    check_model,
-    name_weights,
-    other_weights,
-    ov_sum,
-    provenance,
-    require_finite,
-    shape_of,
-    warn_if_processed,
-)
+from ..model import RESID_OUT, Hooks, Model, Setup, Shape, ov_sum, require_finite, warn_if_processed
 from ..show.canvas import Sheet, Target
 from ..show.citing import Paper
 from ..show.columns import Column
@@ -109,25 +95,24 @@ class Lens(Result):
 
     def check(self, model: Model) -> None:
         """Refuse a model of another shape, or one on which these heads have other weights."""
-        if self._shape != shape_of(model):
+        setup = Setup(model)
+        if self._shape != setup.shape:
             raise ValueError(
                 f"The lens {self.name!r} is from a model of another shape, {self.provenance.model}. "
                 "Make it on this model."
             )
-        given = provenance(model)
-        if self._sample is None or not other_weights(replace(self.provenance, dtype=given.dtype), given):
+        made = replace(self.provenance, dtype=setup.provenance.dtype)  # or float16 would hide other weights
+        if self._sample is None or not made.differences(setup.provenance):
             return
         own = ov_sum(model, by_layer(self.heads))[: len(self._sample)]
-        rounding = 1e-2 if given.dtype != self.provenance.dtype else 1e-5
+        rounding = 1e-5 if made.dtype == self.provenance.dtype else 1e-2
         if (own - self._sample).norm() > rounding * own.norm():
-            raise ValueError(
-                f"The lens {self.name!r} was made on {name_weights(self.provenance)}, and its heads have other weights "
-                f"in {name_weights(given)}. Make it on this model, or pass lens.transfer() if that is meant."
-            )
+            way_out = "Make it on this model, or pass lens.transfer() if that is meant."
+            made.require_same(setup.provenance, f"The lens {self.name!r}", way_out)
 
     def decode(self, model: Model, states: Float[Tensor, "*pos d_model"], top: int = 5) -> pd.DataFrame:
         """The `top` tokens for one state or a row of them, through this lens, the final norm and the unembedding."""
-        top = self._check(model, top)
+        top, setup = self._check(model, top), Setup(model)
         if not isinstance(states, Tensor):
             raise TypeError(
                 f"states is a tensor, such as cache['blocks.5.hook_resid_post'][0], not {type(states).__name__}."
@@ -137,7 +122,7 @@ class Lens(Result):
                 f"states has the shape {list(states.shape)}. Give [{len(self.matrix)}] or [pos, {len(self.matrix)}]."
             )
         rows = require_finite(states.detach().to("cpu", torch.float32), "states").reshape(-1, len(self.matrix))
-        return top_tokens(model, rows @ self.matrix, top)
+        return top_tokens(setup, rows @ self.matrix, top)
 
     def read(
         self,
@@ -147,9 +132,9 @@ class Lens(Result):
         layers: int | Iterable[int] | None = None,
         positions: int | Iterable[int] | None = None,
         top: int = 5,
-        prepend_bos: bool | None = None,
-        chat: bool = False,
-        fwd_hooks: Iterable[Hook] = (),
+        prepend_bos: Bos = None,
+        chat: Chat = False,
+        fwd_hooks: Hooks = (),
     ) -> LensTable:
         """The states of `text` after each layer, decoded through this lens and, beside it, the logit lens."""
         matrices = {"logit lens": None, views.lens_title(self): self.matrix}
@@ -189,7 +174,6 @@ Lenses: TypeAlias = Mapping[str, Lens | None] | Lens
 
 def check_lenses(model: Model, lenses: Lenses) -> dict[str, Lens | None]:
     """Named lenses that fit `model`. One lens alone is set beside the raw states."""
-    check_model(model)
     named = {"raw": None, lenses.name: lenses} if isinstance(lenses, Lens) else lenses
     if not isinstance(named, Mapping):
         raise TypeError(f"lenses is a dictionary such as {{'raw': None, 'concept': lens}}, not {type(named).__name__}.")
@@ -205,11 +189,11 @@ def check_lenses(model: Model, lenses: Lenses) -> dict[str, Lens | None]:
 # %% ../../nbs/lenses/lens.ipynb #08e5d59e
 def lens(model: Model, heads: Iterable[Sequence[int]] | Literal["all"], name: str = "lens") -> Lens:
     """The lens of `heads`: `(layer, head)` pairs, or `"all"`. `name` labels it in figures."""
-    check_model(model)
+    setup = Setup(model)
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}.")
     everything = isinstance(heads, str) and heads == "all"
-    chosen = check_heads(model, all_heads(grid_of(model)) if everything else heads)  # type: ignore[arg-type]
+    chosen = check_heads(model, all_heads(grid_of(setup)) if everything else heads)  # type: ignore[arg-type]
     warn_if_processed(model)
     matrix = ov_sum(model, by_layer(chosen))
-    return Lens(matrix, tuple(chosen), name, None, provenance(model), shape_of(model), matrix[:8].clone())
+    return Lens(matrix, tuple(chosen), name, None, setup.provenance, setup.shape, matrix[:8].clone())

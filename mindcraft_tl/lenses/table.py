@@ -19,7 +19,7 @@ from ..base.conversations import PromptLike, check_prompt
 from ..base.records import Provenance, Run
 from ..heads.inputs import check_indices
 from . import figures as views
-from ..model import RESID_OUT, Model, Setup, decode_states, provenance, read, token_label, token_labels
+from ..model import RESID_OUT, Setup, decode_states, read
 from ..show.canvas import Sheet, Target
 from ..show.captions import describe
 from ..show.columns import Column
@@ -36,13 +36,13 @@ TOKEN_COLUMNS = {
 }
 
 
-def top_tokens(model: Model, states: Float[Tensor, "pos d_model"], top: int) -> pd.DataFrame:
+def top_tokens(setup: Setup, states: Float[Tensor, "pos d_model"], top: int) -> pd.DataFrame:
     """A row for each of the `top` likeliest tokens of each state. `rank` counts from 0."""
-    found = [decode_states(model, part).topk(top) for part in states.split(256)]
+    found = [decode_states(setup.model, part).topk(top) for part in states.split(256)]
     ids, log_probs = torch.cat([each.indices for each in found]), torch.cat([each.values for each in found])
     frame = pd.MultiIndex.from_product([range(len(states)), range(top)], names=["position", "rank"]).to_frame(False)
     return frame.assign(
-        token=[token_label(model, token) for token in ids.flatten().tolist()],
+        token=[setup.label(token) for token in ids.flatten().tolist()],
         token_id=ids.flatten().tolist(),
         probability=log_probs.exp().flatten().tolist(),
     )
@@ -93,13 +93,13 @@ def read_states(
     text = check_prompt(text)
     (prompt,) = setup.tokens([text])
     layers = _chosen("layers", range(setup.shape.n_layers) if layers is None else layers, setup.shape.n_layers)
-    after_bos = range(setup.run([prompt]).prepend_bos and len(prompt) > 1, len(prompt))
+    after_bos = range(setup.starts_with_bos(prompt) and len(prompt) > 1, len(prompt))
     positions = _chosen("positions", after_bos if positions is None else positions, len(prompt))
     (states,) = read(setup, [prompt], [RESID_OUT], [positions], layers)
     frames = {}
     for name, matrix in matrices.items():
         for layer, chosen in zip(layers, states.unbind(1), strict=True):
-            frame = top_tokens(setup.model, chosen if matrix is None else chosen @ matrix, top)
+            frame = top_tokens(setup, chosen if matrix is None else chosen @ matrix, top)
             frames[name, layer] = frame.assign(position=[positions[index] for index in frame["position"]])
     rows = pd.concat(frames, names=["lens", "layer"]).droplevel(-1).reset_index()
-    return LensTable(tuple(token_labels(setup, text)), setup.run([prompt]), provenance(setup.model), rows)
+    return LensTable(tuple(setup.labels(prompt)), setup.run([prompt]), setup.provenance, rows)

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..base.conversations import Prompt, PromptLike, check_prompt, rewrite
-from ..base.records import Provenance, Run
+from ..base.records import Bos, Provenance, Run
 from ..base.swaps import ByPair, Pairs, Swap, counterfactuals, name_pairs, parse_pairs
 from ..base.tokens import Tokens
 from ..heads.samples import UNRELATED
@@ -25,7 +25,7 @@ from . import tree_figure as views
 from .analogies import check_word_count, through
 from .lens import Lenses, check_lenses
 from .questions import check_word
-from ..model import RESID_OUT, Hook, Model, Setup, provenance, read
+from ..model import RESID_OUT, Hooks, Model, Setup, read
 from ..show.canvas import Sheet, Target
 from ..show.columns import Column
 from ..show.result import Result
@@ -129,8 +129,8 @@ def lens_tree(
     at: str = "word",
     tau: float | None = None,
     unrelated: Iterable[str] | None = None,
-    prepend_bos: bool | None = None,
-    fwd_hooks: Iterable[Hook] = (),
+    prepend_bos: Bos = None,
+    fwd_hooks: Hooks = (),
 ) -> LensTree:
     """How alike `text` and the text that each of `pairs` makes of it are, at each layer and through each lens.
 
@@ -154,4 +154,4 @@ def lens_tree(
     states = _centred(setup, groups)
     scores = {name: cosine(*through(states, each).unbind(1)) for name, each in named.items()}
     run = setup.run([prompt for group in groups for prompt, _ in group])
-    return LensTree(text, swaps, scores, at, float(tau), run, provenance(model))
+    return LensTree(text, swaps, scores, at, float(tau), run, setup.provenance)

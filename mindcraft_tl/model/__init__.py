@@ -6,13 +6,14 @@
 __all__ = ['cut', 'check_cuttable', 'measure_reading', 'reading_heads', 'swapped_positions', 'SPAN', 'Effect', 'measure_effects',
            'Divergence', 'LogOdds', 'Metric', 'Outputs', 'patch', 'ask', 'encode', 'spacing_problems', 'word_positions',
            'check_patchable', 'component_layers', 'measure_shares', 'Patch', 'Trial', 'HEAD_OUT', 'Hook', 'Hooks',
-           'list_hooks', 'MLP_OUT', 'Model', 'OUTPUT', 'PATTERN', 'RESID_IN', 'RESID_OUT', 'Seen', 'Setup', 'Shape',
-           'Spectrum', 'TEMPLATE_DAY', 'VALUE', 'attention_layers', 'bos_token', 'check_hooks', 'check_model',
-           'check_readable', 'check_site', 'continuation', 'decode_states', 'editing_heads', 'fill_blanks', 'hook_name',
-           'is_templated', 'judge', 'layer_spectra', 'load_model', 'mean_embedding', 'name_weights', 'other_weights',
-           'outputs_of', 'ov_sum', 'predict', 'provenance', 'read', 'read_heads', 'read_whole', 'require_finite',
-           'require_heads', 'sees_only_input', 'shape_of', 'starts_with_bos', 'token_label', 'token_labels',
-           'token_strings', 'tokenize', 'vocabulary', 'warn_if_processed', 'weights_checksum']
+           'list_hooks', 'MLP_OUT', 'Model', 'OUTPUT', 'PATTERN', 'RESID_IN', 'RESID_OUT', 'Positions', 'Whereabouts',
+           'Written', 'check_positions', 'editing_at', 'generate', 'score', 'Setup', 'Shape', 'Spectrum',
+           'TEMPLATE_DAY', 'VALUE', 'attention_layers', 'bos_token', 'check_hooks', 'check_model', 'check_readable',
+           'check_site', 'continuation', 'decode_states', 'editing_heads', 'fill_blanks', 'hook_name', 'is_templated',
+           'judge', 'layer_spectra', 'load_model', 'mean_embedding', 'name_weights', 'other_weights', 'outputs_of',
+           'ov_sum', 'predict', 'provenance', 'read', 'read_heads', 'read_whole', 'require_finite', 'require_heads',
+           'sees_only_input', 'shape_of', 'starts_with_bos', 'token_label', 'token_labels', 'token_strings', 'tokenize',
+           'vocabulary', 'warn_if_processed', 'weights_checksum']
 
 # %% ../../nbs/model/index.ipynb #5074627d
 from .anatomy.architecture import Model, Shape, attention_layers, check_model, shape_of
@@ -31,11 +32,13 @@ from mindcraft_tl.model.anatomy.sites import (
 from .engine.cut import check_cuttable, cut
 from .engine.distances import measure_reading, reading_heads, swapped_positions
 from .engine.effect import SPAN, Effect, measure_effects
-from .engine.head_hooks import Seen, editing_heads
+from .engine.generate import Written, generate
+from .engine.head_hooks import Whereabouts, editing_heads
 from .engine.labels import token_label, token_labels
 from .engine.metrics import Divergence, LogOdds, Metric
 from .engine.outputs import Outputs, decode_states, require_finite
-from .engine.patch import patch
+from .engine.patch import patch, score
+from .engine.positions import Positions, check_positions, editing_at
 from .engine.questions import ask, encode, spacing_problems, word_positions
 from .engine.read import OUTPUT, outputs_of, predict, read, read_heads, read_whole
 from .engine.setup import Setup
@@ -84,7 +87,13 @@ _all_ = [
     "PATTERN",
     "RESID_IN",
     "RESID_OUT",
-    "Seen",
+    "Positions",
+    "Whereabouts",
+    "Written",
+    "check_positions",
+    "editing_at",
+    "generate",
+    "score",
     "Setup",
     "Shape",
     "Spectrum",

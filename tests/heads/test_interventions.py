@@ -41,6 +41,64 @@ def test_ablation(load_tiny, tiny_folder, name):
     assert not np.allclose(bare, expected, atol=1e-2) and state(model) == before
 
 
+LINED_UP = ["a big kite", "a tan kite", "a red hawk"]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_reference_that_lines_up_gives_its_mean_at_each_word(load_tiny, tiny_folder, name):
+    model, hf = load_tiny(name).eval(), tiny.plain_model(tiny_folder(name))
+    tokens, stranger = model.to_tokens(TEXT), model.to_tokens("one, two!?")
+    z = {text: plain_heads.run(hf, model.to_tokens(text))[1][:, 0] for text in LINED_UP + REFERENCE}
+    by_word = torch.stack([z[text] for text in LINED_UP]).mean(0)
+    overall = torch.cat([each[:, 1:] for each in z.values()], 1).mean(1)
+    expected = plain_heads.run(hf, tokens, editing(slice(None), by_word))[0]
+    flat = plain_heads.run(hf, torch.cat([tokens, stranger]), editing(slice(1, None), overall))[0]
+    hooks = mc.ablate_heads(model, HEADS, list(z))
+    found = log_probs(model, torch.cat([tokens, stranger]), hooks)
+    np.testing.assert_allclose(found, torch.cat([expected, flat[1:]]), atol=2e-5)
+    assert hooks.used == {"word": 1, "overall": 1} and not np.allclose(expected, flat[:1], atol=1e-2)
+    assert "1 prompt had the mean at each word, over 3 reference prompts" in repr(hooks)
+    as_before = mc.ablate_heads(model, HEADS, list(z), mean="overall")
+    np.testing.assert_allclose(log_probs(model, tokens, as_before), flat[:1], atol=2e-5)
+    assert "1 prompt had one mean for all positions" in repr(as_before)
+    with pytest.raises(ValueError, match="No reference prompt lines up"):
+        log_probs(model, stranger, mc.ablate_heads(model, HEADS, LINED_UP, mean="word"))
+
+
+def test_words_of_other_lengths_line_up_at_their_ends_in_a_padded_batch(model, llama_hf):
+    reference = ["a scarlet kite", "a ox kite", "a very old kite"]
+    counterparts = [[0, 1, *range(6, 15)], [0, 1, 2, 2, 3, 4, *range(5, 10)], [0, 1, *range(7, 16)]]
+    z = [plain_heads.run(llama_hf, model.to_tokens(text))[1][:, 0] for text in reference]
+    means = torch.stack([each[:, places] for each, places in zip(z, counterparts, strict=True)]).mean(0)
+    tokens, hooks = model.to_tokens(TEXT), mc.ablate_heads(model, HEADS, reference)
+    expected = plain_heads.run(llama_hf, tokens, editing(slice(None), means))[0][0]
+    padded = torch.cat([torch.nn.functional.pad(tokens, sides, value=1) for sides in ((3, 0), (0, 3))])
+    found = log_probs(model, padded, hooks, attention_mask=(padded != 1).long())
+    np.testing.assert_allclose(torch.stack([found[0, 3:], found[1, :-3]]), expected.expand(2, -1, -1), atol=1e-4)
+    assert hooks.used == {"word": 1, "overall": 0}
+
+
+def test_generated_tokens_get_the_overall_mean_with_or_without_a_cache(model, llama_hf):
+    tokens, hooks = model.to_tokens(TEXT), mc.ablate_heads(model, HEADS, LINED_UP)
+    z = plain_heads.run(llama_hf, model.to_tokens(LINED_UP))[1]
+    means = torch.cat([z.mean(1), z[:, :, 1:].mean((1, 2))[:, None].expand(-1, 5, -1, -1)], 1)
+    for cache in (True, False):
+        with model.hooks(fwd_hooks=hooks):
+            options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "output_logits": True}
+            out = model.generate(tokens, max_new_tokens=6, use_past_kv_cache=cache, **options)
+        expected = plain_heads.run(llama_hf, out.sequences[:, :-1], editing(slice(None), means))[0][:, -6:]
+        np.testing.assert_allclose(torch.stack(out.logits, 1).log_softmax(-1), expected, atol=1e-4)
+
+
+def test_a_reference_too_large_to_keep_says_so(tiny_folder, monkeypatch):
+    model = mc.load(tiny_folder("llama"), device="cpu")
+    monkeypatch.setattr("mindcraft_tl.heads.reference.MAX_KEPT", 100)
+    with pytest.warns(UserWarning, match="too large"):
+        assert "one for all positions but the first" in repr(mc.ablate_heads(model, HEADS, LINED_UP))
+    with pytest.raises(ValueError, match="too large"):
+        mc.ablate_heads(model, HEADS, LINED_UP, mean="word")
+
+
 @pytest.mark.parametrize(("source_at", "target_at"), [(-1, None), (2, -3), ([1, -1], [7, 4])])
 def test_patching(model, llama_hf, source_at, target_at):
     source, tokens = model.to_tokens(REFERENCE[1]), model.to_tokens(TEXT)
@@ -60,7 +118,7 @@ def either_order(request, tiny_folder):
     return mc.load(tiny_folder(request.param), device="cpu")
 
 
-def test_generating_with_a_cache_equals_one_pass_over_the_result(either_order):
+def test_generating_with_or_without_a_cache_equals_one_pass_over_the_result(either_order):
     model = either_order
     tokens, options = model.to_tokens(TEXT), {"do_sample": False, "stop_at_eos": False, "verbose": False}
     heads = list(np.ndindex(4, 4))
@@ -74,6 +132,9 @@ def test_generating_with_a_cache_equals_one_pass_over_the_result(either_order):
             expected = model.run_with_cache(written[:, :-1])[1]["blocks.3.hook_resid_post"]
         assert steps[-1].shape[1] == 1
         np.testing.assert_allclose(torch.cat(steps, 1), expected, atol=1e-4)
+        with model.hooks(fwd_hooks=[*generating, ("blocks.3.hook_resid_post", lambda x, hook, to=steps: to.append(x))]):
+            model.generate(tokens, max_new_tokens=6, use_past_kv_cache=False, **options)
+        np.testing.assert_allclose(steps[-1], expected, atol=1e-4)
 
 
 def test_ablation_spares_the_first_real_token_under_left_padding(either_order):
@@ -114,6 +175,8 @@ def test_bad_input(model):
     for call, error, message in [
         (lambda: mc.ablate_heads(model, [(4, 0)]), ValueError, "layer=4 is out of range"),
         (lambda: mc.ablate_heads(model, HEADS, []), ValueError, "no mean"),
+        (lambda: mc.ablate_heads(model, HEADS, mean="word"), ValueError, "Pass reference="),
+        (lambda: mc.ablate_heads(model, HEADS, TEXT, mean="position"), ValueError, "not 'position'"),
         (lambda: mc.ablate_heads(model, HEADS, [3]), TypeError, "token ids"),
         (lambda: mc.patch_heads(model, HEADS, "abc", 4), ValueError, "source_at=4 is out of range"),
         (lambda: mc.patch_heads(model, HEADS, "abc", [1, 2], 1), ValueError, "target of its own"),

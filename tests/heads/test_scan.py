@@ -10,7 +10,7 @@ import torch
 
 import mindcraft_tl as mc
 from mindcraft_tl.heads.inputs import as_prompts
-from mindcraft_tl.model.engine import layouts, patching
+from mindcraft_tl.model.engine import layouts, run_trials
 from mindcraft_tl.model.engine.setup import Setup
 from tests.model.engine.test_hooks import by_position, state
 
@@ -51,9 +51,9 @@ def test_positions_and_probabilities_on_both_classes(load_tiny, tiny_folder, nam
 
 
 def test_a_small_budget_bounds_each_pass_and_changes_nothing(model, tiny_folder, monkeypatch):
-    sizes, real = [], patching.run_pass
+    sizes, real = [], run_trials.run_pass
     monkeypatch.setattr(layouts, "TOKEN_BUDGET", 10)
-    monkeypatch.setattr(patching, "run_pass", lambda *args: sizes.append(len(args[1].tokens[0])) or real(*args))
+    monkeypatch.setattr(run_trials, "run_pass", lambda *args: sizes.append(len(args[1].tokens[0])) or real(*args))
     assert_exact(model, tiny_folder("llama"), -2, -1)
     assert sizes == [12 + 10, 12 + 10, 12 + 4] * 2
 

@@ -17,7 +17,7 @@ from mindcraft_tl.base.storage import write_result
 from mindcraft_tl.heads import find
 from mindcraft_tl.heads.copying import copying_trials
 from mindcraft_tl.heads.samples import PROSE
-from mindcraft_tl.model.text.prompts import continuation
+from mindcraft_tl.model import Setup
 from tests.cli.test_cli import run
 
 ROOT = Path(__file__).parents[2]
@@ -36,23 +36,23 @@ def scores(llama):
 
 
 def test_the_prompts_follow_the_protocol(gpt2):
-    entity = continuation(gpt2, " harpsichord")
+    setup, filler = Setup(gpt2), " ".join(PROSE)
+    entity = setup.continuation(" harpsichord")
     assert gpt2.to_string(list(entity)) == " harpsichord"
-    trials = copying_trials(gpt2, [entity], 20, " ".join(PROSE), 0, None)
-    for kind, each in ((name, trial) for name in trials for trial in trials[name]):
-        bos, first, newline, again = each.clean[0], each.clean[1:31], each.clean[31], each.clean[32:]
+    trials = copying_trials(setup, [entity], 20, filler, 0)
+    for kind, (source, target, metric) in ((name, trial) for name in trials for trial in trials[name]):
+        clean, corrupt = source.prompt, target.prompt
+        bos, first, newline, again = clean[0], clean[1:31], clean[31], clean[32:]
         assert gpt2.to_string([bos, newline]) == "<|endoftext|>\n" and first[: len(again)] == again
-        assert each.corrupt[0] == bos and each.corrupt[31:] == each.clean[31:] and each.corrupt[1:31] != first
+        assert corrupt[0] == bos and corrupt[31:] == clean[31:] and corrupt[1:31] != first
         run_ = first[len(again) - 1 :]
-        assert each.patch_at == len(each.clean) - 2
         if kind == "concept":
-            assert (run_, each.answer, each.read_at) == (entity, entity[1], each.patch_at + 1)
+            assert (run_, metric.answers, source.at, target.at) == (entity, [entity[1:2]], -2, -1)
         else:
-            assert (each.answer, each.read_at) == (run_[0], each.patch_at)
-    assert {63 - len(each.clean) for each in trials["token"]} == {2, 3, 4, 5}
-    assert (
-        copying_trials(gpt2, [entity], 1, " ".join(PROSE), 0, False)["token"][0].clean == trials["token"][0].clean[1:]
-    )
+            assert (metric.answers, source.at, target.at) == ([run_[:1]], -2, -2)
+    assert {63 - len(source.prompt) for source, _, _ in trials["token"]} == {2, 3, 4, 5}
+    bare = copying_trials(Setup(gpt2, False), [entity], 1, filler, 0)
+    assert bare["token"][0][0].prompt == trials["token"][0][0].prompt[1:]
 
 
 @pytest.mark.model
@@ -62,9 +62,10 @@ def test_scores_and_statistics_against_plain_transformers(model, tiny_folder, mo
         find, "patch_each_head", lambda model, trials, *rest: batches.append(trials) or real(model, trials, *rest)
     )
     scores, hf = mc.find_heads(model, **SMALL), tiny.plain_model(tiny_folder("llama"))
-    assert [trial.answer for trial in batches[1]] == [model.to_single_token(each[0]) for each in scores.search.entities]
+    batches = [[(a.prompt, b.prompt, metric.answers[0][0]) for a, b, metric in trials] for trials in batches]
+    assert [trial[2] for trial in batches[1]] == [model.to_single_token(each[0]) for each in scores.search.entities]
     for kind, read_at, trials in zip(("token", "concept"), (-2, -1), batches, strict=True):
-        inputs = [[torch.tensor([part]) for part in (each.clean, each.corrupt, each.answer)] for each in trials]
+        inputs = [[torch.tensor([part]) for part in each] for each in trials]
         base, patched = map(
             np.concatenate, zip(*(plain_heads.patched(hf, *each, -2, read_at) for each in inputs), strict=True)
         )

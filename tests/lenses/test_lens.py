@@ -152,11 +152,11 @@ def test_a_lens_is_refused_where_its_heads_have_other_weights(tiny_folder):
         lambda each: mc.analogies(tuned, [question], each, controls=0),
         lambda each: mc.analogy(tuned, "cats - cat + ox", ["oxen"], each),
     ):
-        with pytest.raises(ValueError, match=r"its heads have other weights .* lens\.transfer\(\)"):
+        with pytest.raises(ValueError, match=r"weights differ.* lens\.transfer\(\)"):
             call(lens)
         call(lens.transfer())
     assert lens.transfer().matrix.equal(lens.matrix) and lens.provenance.model in lens.transfer().name
-    with pytest.raises(ValueError, match="other weights"):
+    with pytest.raises(ValueError, match="weights differ"):
         lens.check(tuned.to(torch.float16))
     folded = mc.load(folder)
     folded.enable_compatibility_mode(disable_warnings=True)
@@ -169,7 +169,7 @@ def test_heads_that_were_scored_on_other_weights_are_refused(tiny_folder, tmp_pa
     mc.find_heads(mc.load(folder), n_token=2, n_concept=2, entities=["ab", "cd"]).save(tmp_path / "scores")
     top, tuned = mc.HeadScores.load(tmp_path / "scores").top("token", 3), revised(folder, "mlp.up_proj")
     for call in (mc.lens, lambda model, heads: mc.patch_heads(model, [] + heads[:2] + heads[2:], "a kite")):
-        with pytest.raises(ValueError, match=r"were scored on .* pass list\(heads\)"):
+        with pytest.raises(ValueError, match=r"weights differ.* pass list\(heads\)"):
             call(tuned, top)
         call(tuned, list(top))
         call(mc.load(folder, "float16"), top)

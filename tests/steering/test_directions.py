@@ -2,6 +2,7 @@ import numpy as np
 import plain
 import pytest
 import torch
+from explained import assert_explained
 from pictures import assert_legible
 
 import mindcraft_tl as mc
@@ -41,6 +42,7 @@ def test_a_direction_is_the_mean_difference_and_its_hooks_add_and_remove_it(mode
     np.testing.assert_allclose(removed[2], a[0, 2] - mean[2] * (a[0, 2] @ mean[2]) / (mean[2] @ mean[2]), atol=1e-4)
     np.testing.assert_allclose(last(model, TEXTS[0], space, [direction.remove(0, space=space)]), a[0])  # none there yet
     assert_legible(direction.plot())
+    assert_explained(direction)
 
 
 @pytest.mark.parametrize("space", HOOKS)
@@ -59,15 +61,16 @@ def test_steering_equals_running_the_hook(model, space):
 
     expected = [1 - total_kl([direction.add(layer, 0.5, space=space)]) / total_kl([]) for layer in range(4)]
     np.testing.assert_allclose(result.steered, expected, atol=2e-3)
+    assert_explained(result)
     assert result.random.equal(mc.steering_check(model, direction, CONTEXTS[3:], space=space, strength=0.5).random)
     assert_legible(result.plot())
 
 
 def test_random_directions_have_the_same_norm():
-    from mindcraft_tl.steering.check import _with_random_twins
+    from mindcraft_tl.steering.check import with_random
 
     vectors = torch.arange(24.0).view(2, 3, 4)
-    twins = _with_random_twins(vectors, 5, seed=0)
+    twins = with_random(vectors, 5, seed=0)
     torch.testing.assert_close(twins.flatten(2).norm(dim=-1), vectors.flatten(1).norm(dim=-1).expand(6, 2))
     assert twins[0].equal(vectors) and not twins[1].allclose(twins[2])
 
@@ -127,5 +130,5 @@ def test_a_direction_from_other_weights_under_the_same_name_is_refused(load_tiny
         next(each for name, each in revised.named_parameters() if "mlp" in name and each.ndim == 2).mul_(1.01)
     direction = mc.concept_direction(model, "a {} sat", "cat/dog")
     assert mc.steering_check(load_tiny("llama"), direction, "my {} ran").steered.isfinite().all()
-    with pytest.raises(ValueError, match="other weights"):
+    with pytest.raises(ValueError, match="weights differ"):
         mc.steering_check(revised, direction, "my {} ran")
