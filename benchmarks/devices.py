@@ -3,7 +3,8 @@
     python benchmarks/devices.py
 
 The model is a narrow random Llama with a 7B model's 32 layers of 32 heads, and the device says that it has 80 GB.
-Each call is warm. Counts do not depend on the machine; they say nothing of a real GPU's speed.
+Each call is warm, and attention's arithmetic is left out, as the host would have to do it.
+Counts do not depend on the machine; they say nothing of a real GPU's speed.
 """
 
 import sys
@@ -19,8 +20,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import mindcraft_tl as mc
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import tiny  # noqa: E402
-import two_devices  # noqa: E402
+import tiny
+import two_devices
 
 TEXT, SWAP = "a b c de", mc.Swap("a", "x")  # with BOS, nine tokens
 
@@ -52,7 +53,8 @@ def main() -> None:
         "flow": lambda: mc.concept_flow(model, TEXT, SWAP),
         "flow with components": lambda: mc.concept_flow(model, TEXT, SWAP, components=True),
     }
-    print_table([count(name, call) for name, call in calls.items()])
+    with patch("torch.nn.functional.scaled_dot_product_attention", lambda query, *_, **__: query):
+        print_table([count(name, call) for name, call in calls.items()])
 
 
 if __name__ == "__main__":

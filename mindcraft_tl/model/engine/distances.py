@@ -18,7 +18,7 @@ from ...base.progress import progress_bar
 from .cut import check_cuttable, cut_at, trial_outputs
 from .effect import Effect, check_repeats, measure_effects
 from .metrics import Metric
-from .outputs import Outputs
+from .outputs import Outputs, require_finite
 from .patch import patch
 from .questions import word_positions
 from .setup import Setup
@@ -45,10 +45,10 @@ def _divergences(outputs: Outputs) -> Float[Tensor, " half"]:
     """Between rows 0 and 1, rows 2 and 3, and so on."""
     found = []
     for start in range(0, len(outputs.rows), ROWS_AT_ONCE):
-        log_probs = outputs[start : start + ROWS_AT_ONCE].log_probs()
+        log_probs = outputs[start : start + ROWS_AT_ONCE].logits().log_softmax(-1)
         chances = log_probs.exp()
-        found.append(torch.einsum("rv,rv->r", chances[1::2] - chances[::2], log_probs[1::2] - log_probs[::2]))
-    return torch.cat(found)
+        found.append(((chances[1::2] - chances[::2]) * (log_probs[1::2] - log_probs[::2])).sum(-1))
+    return require_finite(torch.cat(found).cpu().double(), "The output")
 
 # %% ../../../nbs/model/engine/distances.ipynb #e014d39e
 TrialPairs: TypeAlias = Sequence[tuple[Trial, Trial]]  # of the text and the counterfactual
