@@ -8,7 +8,7 @@ __all__ = ['KIND', 'VERSION', 'Record', 'write_tree', 'read_tree', 'plain_data']
 # %% ../../nbs/trees/files.ipynb #265ddf4e
 import json
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -41,8 +41,8 @@ class Record:
 
     @classmethod
     def of(cls, tree: Branches) -> "Record":
-        values = {each.name: getattr(tree, each.name) for each in fields(cls)}
-        return cls(**values | {"scoring": Scoring.of(tree.scoring, tree.k)})
+        scoring = Scoring.of(tree.scoring, tree.k)
+        return cls(tree.text, tree.swaps, tree.tokens, scoring, tree.run, tree.provenance, tree.places, tree.answers)
 
 
 def write_tree(path: PathLike, tree: Branches) -> None:
@@ -74,9 +74,10 @@ def read_tree(path: PathLike) -> Branches:
             migrate(plain, tensors)
         record = TypeAdapter(Record).validate_json(json.dumps(plain))
         method = record.scoring.restore()
-        restored = {"scoring": method, "measurement": method.restore(tensors), "k": record.scoring.k}
+        measurement = method.restore(tensors)
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(path, KIND, "its record is incomplete") from error
+    restored: dict[str, Any] = {"scoring": method, "measurement": measurement, "k": record.scoring.k}
     return Branches(**vars(record) | restored)
 
 # %% ../../nbs/trees/files.ipynb #f263bf1c

@@ -14,6 +14,7 @@ from ..base.text import plural, printable
 from ..show.prose import Prose
 from .branches import Branches
 from .checks import Check, Doubt, listed, settled
+from .table import tree_frame
 from .text import different_tokens, warnings_about
 
 # %% ../../nbs/trees/summary.ipynb #39900c12
@@ -40,7 +41,7 @@ def _findings(tree: Branches) -> Iterator[str]:
 # %% ../../nbs/trees/summary.ipynb #a235914d
 def _remarks(tree: Branches) -> Iterable[str]:
     pairs = tree.pairs
-    frame = tree.measurement.to_frame().assign(branch_layer=list(tree.branch_layers.values()))
+    frame = tree_frame(tree)
     return tree.scoring.remarks(frame, tree.provenance.dtype, lambda rows: listed(tree, [pairs[row] for row in rows]))
 
 # %% ../../nbs/trees/summary.ipynb #ec8a3d3b

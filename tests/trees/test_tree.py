@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import plain
 import pytest
 import safetensors
 import safetensors.torch
@@ -144,9 +143,17 @@ def test_a_tree_without_a_k_holds_one_through_a_file(tree, tmp_path):
     assert opened.k == 5 and opened.rescore(method="paper").scores.equal(tree.rescore(k=5).scores)
 
 
-def test_drivers_account_for_the_score(tree):
-    frame = tree.rescore(k=4).drivers("cold/hot")
-    a, b = (frame[side].astype(float).fillna(0).to_numpy() for side in ("text", "counterfactual"))
-    score = tree.rescore(k=4).scores[1, frame["layer"][0]]
-    assert frame["share"].sum() == pytest.approx(1) and plain.cosine(a, b) == pytest.approx(float(score), abs=1e-6)
-    assert_explained(tree, frame)
+@pytest.mark.parametrize("method", ["paper", "stable"])
+def test_drivers_are_the_largest_terms_of_the_distance(gpt2, tree, method):
+    tree = tree.rescore(method=method, tau=0.998)
+    found, layer = tree.drivers("soup/beer"), tree.branch_layers["soup/beer"]
+    paths = mc.concept_paths(gpt2, [tree.text, tree.swaps[2].apply(tree.text)])[:, layer].double()
+    if method == "paper":
+        paths = paths * (paths.abs() >= paths.abs().sort().values[:, -10:-9])
+    terms = (paths[0] / paths[0].norm() - paths[1] / paths[1].norm()) ** 2 / 2
+    assert float(terms.sum()) == pytest.approx(1 - float(tree.scores[2, layer]), abs=1e-5)
+    for row, index in zip(found[:4].fillna(0).itertuples(), terms.argsort(descending=True).tolist(), strict=False):
+        assert (row.component, row.layer) == (f"direction {index}", layer)
+        assert row.share == pytest.approx(float(terms[index] / terms.sum()), abs=1e-3)
+        assert [row.text, row.counterfactual] == pytest.approx(paths[:, index].tolist(), abs=1e-2)
+    assert_explained(tree, found)
