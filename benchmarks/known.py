@@ -1,6 +1,7 @@
 """Every method against the truth: published circuits of GPT-2, and circuits planted in GPT-2 and SmolLM2-135M.
 
     python benchmarks/known.py [published | heads | planted | prediction]... [--keep FOLDER] [--data FOLDER]
+    python benchmarks/known.py published --method read --method "read, answers" --no-prefixes
 
 A method names the block `layer - lag`. It is right if that block is among the true ones, and wrong if it names none.
 On published circuits only solved prompts count: those where both texts, with no prefix, prefer their own answer.
@@ -8,10 +9,12 @@ On published circuits only solved prompts count: those where both texts, with no
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -25,15 +28,13 @@ from timing import MODELS, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mindcraft_tl as mc
-from mindcraft_tl.base.tokens import Contrast, shared_prefix, shared_suffix
-from mindcraft_tl.model.engine.setup import Setup
-from mindcraft_tl.trees.arrivals import causal_columns
+from mindcraft_tl.base.pairs import PromptPair
+from mindcraft_tl.base.tokens import shared_prefix, shared_suffix
+from mindcraft_tl.model import Setup, ask, encode
 from mindcraft_tl.trees.methods import NAMED, PRESETS
 from mindcraft_tl.trees.scores import first_below
-from mindcraft_tl.trees.traces import TextPair
 
-CAUSAL, ANSWERED = NAMED["causal"], "causal, answers"
-METHODS = (*PRESETS, "causal", ANSWERED)
+METHODS = (*PRESETS, "causal", "causal, answers", "read", "read, answers")
 DATA = Path(__file__).parents[2] / "shared" / "data" / "patching"
 Row = dict[str, str]
 
@@ -44,24 +45,30 @@ def plain(name: str) -> Setup:
 
 
 @cache
-def planted(name: str | Path) -> tuple[Any, Plant, Setup]:
+def planted(name: str | Path, packed: bool = True) -> tuple[Any, Plant, Setup]:
+    """The package would run a model with foreign code a prompt at a time. `packed` makes it take its usual route."""
     hf = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     plant = plant_in(hf)
-    return hf, plant, Setup(mc.load(hf, tokenizer=AutoTokenizer.from_pretrained(name)))
+    model = mc.load(hf, tokenizer=AutoTokenizer.from_pretrained(name))
+    with patch("mindcraft_tl.model.engine.setup.wrappers_among", return_value={}) if packed else nullcontext():
+        setup = Setup(model)
+    assert setup.hooked != packed
+    return hf, plant, setup
 
 
-def blocks_named(setup: Setup, pairs: Sequence[TextPair]) -> pd.DataFrame:
-    """For each pair, the block that each method names, or NaN; and the causal measurement's other columns."""
-    values = PRESETS["paper"].measure(setup, PRESETS["paper"].contrasts(setup, pairs))
-    scores = {name: each.scores(values) for name, each in PRESETS.items()}
-    asked = [replace(pair, answers=None) for pair in pairs] + [pair for pair in pairs if pair.answers]
-    trace = CAUSAL.measure(setup, CAUSAL.contrasts(setup, asked))
-    scores |= dict(zip(("causal", ANSWERED), CAUSAL.scores(trace).split(len(pairs)), strict=False))
-    methods = NAMED | {ANSWERED: CAUSAL}
-    blocks = {name: np.array(first_below(each, methods[name].tau), float) for name, each in scores.items()}
-    columns = causal_columns(trace)
-    frame = pd.DataFrame({name: each - methods[name].lag for name, each in blocks.items()})
-    return frame.join(columns.drop(columns="solved")).assign(solved=columns.solved.array[-len(pairs) :])
+def blocks_named(setup: Setup, pairs: Sequence[PromptPair], methods: Sequence[str] = METHODS) -> pd.DataFrame:
+    """For each pair, the block that each method names, or NaN; with the effect, and whether the pair is solved."""
+    frame, measured = pd.DataFrame(index=range(len(pairs))), {}
+    for name in methods:
+        method, answered = NAMED[name.removesuffix(", answers")], name.endswith(", answers")
+        if (key := (method.measures, answered)) not in measured:
+            asked = pairs if answered else [replace(pair, answers=None) for pair in pairs]
+            measured[key] = method.measure(setup, method.encode(setup, asked))
+        frame[name] = np.array(first_below(method.scores(measured[key]), method.tau), float) - method.lag
+        if method.takes_answers:
+            column = "solved" if answered else "effect"
+            frame[column] = measured[key].to_frame()[column]
+    return frame
 
 
 def rate(hits: pd.Series) -> str:
@@ -83,11 +90,10 @@ def steadiness(blocks: pd.DataFrame) -> Row:
     return {"same behind a prefix": percent(moved == 0), "within one": percent(moved <= 1)}
 
 
-def by_word(contrasts: Sequence[Contrast]) -> dict[tuple[range, int], list[int]]:
-    """The contrasts that one plant serves, by the word's positions and the last token's. Lengths must be equal."""
+def by_word(setup: Setup, pairs: Sequence[PromptPair]) -> dict[tuple[range, int], list[int]]:
+    """The pairs that one plant serves, by the word's positions and the last token's. Lengths must be equal."""
     groups = defaultdict(list)
-    for index, each in enumerate(contrasts):
-        text, other = each.text, each.counterfactual
+    for index, (text, other) in enumerate(pair.tokens for pair in encode(setup, pairs)):
         if len(text) == len(other):
             word = range(shared_prefix(text, other), len(text) - shared_suffix(text, other))
             groups[word, len(text) - 1].append(index)
@@ -95,17 +101,18 @@ def by_word(contrasts: Sequence[Contrast]) -> dict[tuple[range, int], list[int]]
 
 
 @torch.no_grad()
-def masked_effects(pairs: Sequence[TextPair]) -> pd.DataFrame:
+def masked_effects(pairs: Sequence[PromptPair]) -> pd.DataFrame:
     """The mean effect on the answers, by plain passes, when only the blocks up to each can read the word."""
     hf, plant, setup = planted(MODELS[0])
-    contrasts, rows, plant.reader = CAUSAL.contrasts(setup, pairs), [], None
-    for (plant.word, _), members in by_word(contrasts).items():
-        some = [contrasts[index] for index in members]
-        tokens = torch.tensor([prompt for each in some for prompt in (each.text, each.counterfactual)])
-        answers = torch.tensor([[token for (token,) in each.answers] for each in some]).repeat_interleave(2, 0)
+    rows, plant.direct = [], False
+    for (plant.word, plant.last), members in by_word(setup, pairs).items():
+        some = ask(setup, [pairs[index] for index in members])
+        tokens = torch.tensor([prompt for pair in some for prompt in pair.tokens])
+        answers = torch.tensor([[*map(setup.continuation, pair.answers)] for pair in some]).view(len(some), 2)
         for block in range(setup.shape.n_layers):
             plant.layers = range(block + 1)
-            metric = hf(tokens, logits_to_keep=1).logits[:, -1].gather(1, answers).diff().view(-1, 2)
+            logits = hf(tokens, logits_to_keep=1).logits[:, -1]
+            metric = logits.gather(1, answers.repeat_interleave(2, 0)).diff().view(-1, 2)
             rows += [{"block": block, "effect": effect} for effect in metric.diff().flatten().tolist()]
     return pd.DataFrame(rows)
 
@@ -117,21 +124,25 @@ def masked_span(effects: pd.DataFrame) -> range:
     return range(first, last + 1)
 
 
-def measure_task(task: Task) -> pd.DataFrame:
-    return pd.concat(
-        blocks_named(plain(MODELS[0]), [pair.behind(prefix) for pair in task.pairs]).reset_index().assign(prefix=prefix)
-        for prefix in ("", *PREFIXES)
-    )
+def measure_task(task: Task, methods: Sequence[str], prefix: str) -> pd.DataFrame:
+    return blocks_named(plain(MODELS[0]), [pair.behind(prefix) for pair in task.pairs], methods)
 
 
-def published(keep: Path | None, data: Path) -> Iterator[Row]:
+def published(keep: Path | None, data: Path, methods: Sequence[str], prefixes: Sequence[str]) -> Iterator[Row]:
     for task in (*written_tasks(), *public_tasks(data)):
-        frame = kept(keep, task.name, partial(measure_task, task))
+        usable = [name for name in methods if not name.startswith("read") or all(pair.after for pair in task.pairs)]
+        if not usable:  # nothing reads a word that ends the prompt
+            continue
+        measured = usable if any(name.endswith("answers") for name in usable) else [*usable, "causal, answers"]
+        frames = {
+            prefix: kept(keep, f"{task.name}, {measured}, {number}", partial(measure_task, task, measured, prefix))
+            for number, prefix in enumerate(("", *prefixes))
+        }
         truth = task.truth or masked_span(kept(keep, f"{task.name}, masked", partial(masked_effects, task.pairs)))
-        solved = frame[frame.prefix == ""].set_index("index").solved.astype(bool)
-        for method in METHODS:
-            blocks = frame.pivot(index="index", columns="prefix", values=method)
-            bare, everyone, blocks = blocks.loc[solved, ""], blocks[""], blocks[solved]
+        solved = frames[""].solved.astype(bool)
+        for method in usable:
+            blocks = pd.DataFrame({prefix: frame[method] for prefix, frame in frames.items()})
+            bare = blocks.loc[solved, ""]
             yield {
                 "task": task.name,
                 "truth": f"{truth[0]} to {truth[-1]}",
@@ -140,26 +151,27 @@ def published(keep: Path | None, data: Path) -> Iterator[Row]:
                 "right": rate(bare.isin(truth)),
                 "no layer": percent(bare.isna()),
                 "blocks named": f"{bare.min():.0f} to {bare.max():.0f}" if bare.count() else "–",
-                "right, with the unsolved": percent(everyone.isin(truth)),
-                "right behind a prefix": percent(blocks.drop(columns="").isin(truth).to_numpy()),
-            } | steadiness(blocks)
+                "right, with the unsolved": percent(blocks[""].isin(truth)),
+                "right behind a prefix": percent(blocks[solved].drop(columns="").isin(truth).to_numpy()),
+            } | steadiness(blocks[solved])
 
 
-def head_shares(pairs: Sequence[TextPair]) -> pd.DataFrame:
+def head_shares(pairs: Sequence[PromptPair]) -> pd.DataFrame:
     texts, others = [pair.text for pair in pairs], [pair.counterfactual for pair in pairs]
-    flow = mc.concept_flow(plain(MODELS[0]).model, texts, others, components=True, rows="roles")
-    names = [f"{layer}.{head}" for layer, head in np.ndindex(flow.heads.shape)]
-    frame = pd.DataFrame(flow.each["heads"].flatten(1).numpy(), columns=names).assign(effect=flow.each["effects"])
+    flow = mc.concept_flow(plain(MODELS[0]).model, texts, others, components="words", words=[-1], rows="roles")
+    names = [f"{layer}.{head}" for layer, head in np.ndindex(flow.word_heads.shape[1:])]
+    shares = flow.each["word_heads"][:, -1].flatten(1).numpy()
+    frame = pd.DataFrame(shares, columns=names).assign(effect=flow.each["effects"])
     pooled = np.average(frame[names], axis=0, weights=frame.effect)
-    assert np.allclose(pooled, flow.heads.flatten(), atol=1e-4), "The flow's mean is not the one that is resampled."
+    assert np.allclose(pooled, flow.word_heads[-1].flatten(), atol=1e-4), "The flow's mean is not the one resampled."
     return frame
 
 
 def heads(keep: Path | None) -> Iterator[Row]:
-    """On the two indirect-object tasks, with no answers."""
+    """At the last token of the two indirect-object tasks, with no answers."""
     for task in written_tasks()[:2]:
         true = [f"{layer}.{head}" for layer, head in task.heads]
-        frame = kept(keep, f"{task.name}, heads, causal", partial(head_shares, task.pairs))
+        frame = kept(keep, f"{task.name}, heads at the last token", partial(head_shares, task.pairs))
         shares, effects = frame.drop(columns="effect"), frame.effect.to_numpy()
         counts = np.random.default_rng(0).multinomial(len(frame), [1 / len(frame)] * len(frame), 2000)
         pooled, resampled = effects @ shares / effects.sum(), (counts * effects) @ shares
@@ -175,30 +187,30 @@ def heads(keep: Path | None) -> Iterator[Row]:
 
 
 def measure_planted(
-    hf: Any, plant: Plant, setup: Setup, pairs: Sequence[TextPair], layer: int, direct: bool
+    hf: Any, plant: Plant, setup: Setup, pairs: Sequence[PromptPair], layer: int, direct: bool, methods: Sequence[str]
 ) -> pd.DataFrame:
     """`direct` lets only the last token read the word. Each plant is checked before it is measured."""
-    contrasts, frames = CAUSAL.contrasts(setup, pairs), []
-    for (word, last), members in by_word(contrasts).items():
-        plant.word, plant.layers, plant.reader = word, {layer}, last if direct else None
-        check(hf, word, layer, contrasts[members[0]].text, contrasts[members[0]].counterfactual)
-        frames.append(blocks_named(setup, [pairs[index] for index in members]).assign(index=members))
+    frames, plant.layers, plant.direct = [], {layer}, direct
+    for (plant.word, plant.last), members in by_word(setup, pairs).items():
+        some = [pairs[index] for index in members]
+        check(hf, plant.word, layer, *setup.tokens(some[0].prompts))
+        frames.append(blocks_named(setup, some, methods).assign(index=members))
     assert sum(map(len, frames)) == len(pairs), "A swap changes the prompt's length."
     return pd.concat(frames).assign(truth=layer)
 
 
-def measure_plants(name: str, direct: bool) -> pd.DataFrame:
+def measure_plants(name: str, direct: bool, methods: Sequence[str]) -> pd.DataFrame:
     hf, plant, setup = planted(name)
-    layers = PLANTED_LAYERS[setup.shape.n_layers]
-    return pd.concat(measure_planted(hf, plant, setup, written("planted"), layer, direct) for layer in layers)
+    pairs, layers = written("planted"), PLANTED_LAYERS[setup.shape.n_layers]
+    return pd.concat(measure_planted(hf, plant, setup, pairs, layer, direct, methods) for layer in layers)
 
 
-def plants(keep: Path | None) -> Iterator[Row]:
-    for readers in ("the last token", "every later token"):
+def plants(keep: Path | None, methods: Sequence[str]) -> Iterator[Row]:
+    for readers, direct in (("every later token", False), ("the last token", True)):
         for name in MODELS:
             short = name.split("/")[1]
-            frame = kept(keep, f"{short}, {readers}", partial(measure_plants, name, readers == "the last token"))
-            for method in METHODS:
+            frame = kept(keep, f"{short}, {readers}, {list(methods)}", partial(measure_plants, name, direct, methods))
+            for method in methods:
                 late = frame.set_index("truth")[method] - frame.truth.to_numpy()
                 yield {
                     "readers": readers,
@@ -230,7 +242,8 @@ def with_interval(frame: pd.DataFrame, columns: list[str]) -> str:
 
 def measure_open_ended(name: str) -> pd.DataFrame:
     setup, pairs = plain(name), open_ended()
-    frame = blocks_named(setup, pairs).fillna(dict.fromkeys(PRESETS, setup.shape.n_layers))  # inseparable ranks last
+    frame = blocks_named(setup, pairs, [*PRESETS, "causal"])
+    frame = frame.fillna(dict.fromkeys(PRESETS, setup.shape.n_layers))  # inseparable ranks last
     distances = [-1 - setup.token_before(pair.text, len(pair.text) - pair.after) for pair in pairs]
     return frame.assign(text=[pair.text for pair in pairs], distance=distances)
 
@@ -251,12 +264,18 @@ def prediction(keep: Path | None) -> Iterator[Row]:
 
 
 def main(
-    parts: Annotated[list[str] | None, typer.Argument()] = None, keep: Path | None = None, data: Path = DATA
+    parts: Annotated[list[str] | None, typer.Argument()] = None,
+    method: list[str] | None = None,
+    prefixes: bool = True,
+    keep: Path | None = None,
+    data: Path = DATA,
 ) -> None:
+    if unknown := set(method or ()) - set(METHODS):
+        raise typer.BadParameter(f"There is no method {unknown.pop()!r}. Choose from {METHODS}.")
     tables = {
-        "published": published(keep, data),
+        "published": published(keep, data, method or METHODS, PREFIXES if prefixes else ()),
         "heads": heads(keep),
-        "planted": plants(keep),
+        "planted": plants(keep, method or METHODS),
         "prediction": prediction(keep),
     }
     if unknown := set(parts or ()) - tables.keys():

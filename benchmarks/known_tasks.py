@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mindcraft_tl.base.pairs import PromptPair
 from mindcraft_tl.base.swaps import parse_pairs
 from mindcraft_tl.studies.read.inputs import read_items
 from mindcraft_tl.studies.read.item import Item
 from mindcraft_tl.studies.read.reader import Reader
-from mindcraft_tl.trees.traces import TextPair
 
 HERE = Path(__file__).parent
 PREFIXES = ("Read this. ", "Here is some text. ", "Note: ")
@@ -24,21 +24,21 @@ YEAR_MOVERS = ((5, 5), (6, 1), (6, 9), (7, 10), (8, 11), (9, 1))
 @dataclass(frozen=True)
 class Task:
     name: str
-    pairs: list[TextPair]
+    pairs: list[PromptPair]
     truth: range | None  # of blocks; -1 is the embedding
     heads: tuple[tuple[int, int], ...] = ()
 
 
-def _pair(item: Item) -> TextPair:
+def _pair(item: Item) -> PromptPair:
     assert not item.problem, item.problem
-    return TextPair.compared(item.text, item.counterfactual, answers=(item.answer, item.counterfactual_answer))
+    return PromptPair.compared(item.text, item.counterfactual, answers=(item.answer, item.counterfactual_answer))
 
 
-def _carried_by(name: str, pairs: list[TextPair], heads: tuple[tuple[int, int], ...]) -> Task:
+def _carried_by(name: str, pairs: list[PromptPair], heads: tuple[tuple[int, int], ...]) -> Task:
     return Task(name, pairs, range(min(heads)[0], max(heads)[0] + 1), heads)
 
 
-def written(group: str) -> list[TextPair]:
+def written(group: str) -> list[PromptPair]:
     """Model-written prompts, with answers."""
     return [_pair(item) for item in read_items(HERE / "known_prompts.jsonl", Reader()) if item.group == group]
 
@@ -65,9 +65,9 @@ def public_tasks(folder: Path) -> list[Task]:
     ]
 
 
-def open_ended() -> list[TextPair]:
+def open_ended() -> list[PromptPair]:
     """Swaps with no right answer, but for those of the last word, which has nowhere to go."""
     sets = json.loads((HERE / "pairs.json").read_text())
     texts = sets["tuning"] | sets["held out"]
-    pairs = [TextPair.swapped(text, swap) for text, swaps in texts.items() for swap in parse_pairs(swaps)]
+    pairs = [PromptPair.swapped(text, swap) for text, swaps in texts.items() for swap in parse_pairs(swaps)]
     return [pair for pair in pairs if pair.after]

@@ -1,6 +1,6 @@
 """A model in which only chosen layers can read a word, made by masking attention inside `transformers`.
 
-The mask is part of the blocks' own `forward`, so the package sees an ordinary model and takes its ordinary route.
+The mask is part of the blocks' own `forward`, and holds however prompts share a pass.
 This file shares no code with the package, and `check` uses plain passes alone.
 """
 
@@ -16,19 +16,24 @@ from torch import Tensor
 
 @dataclass
 class Plant:
-    """Later tokens see the positions `word` only in `layers`; with a `reader`, only the token at that position does."""
+    """Later tokens see the positions `word` only in `layers`; if `direct`, only the token at `last` does."""
 
     word: range = range(0)
+    last: int = 0  # the position of the prompt's last token
     layers: Collection[int] = ()
-    reader: int | None = None
+    direct: bool = False
 
     def hidden(self, visible: Tensor, layer: int) -> Tensor:
-        """A token's position is its rank among the keys that a query sees, however prompts share a pass."""
+        """A token's position is its rank among the keys that a query sees.
+
+        That fails where the word has been cut already, and nothing is left to hide. No last token there sees all keys.
+        """
         keys, queries = visible.cumsum(-1) - 1, visible.sum(-1, keepdim=True) - 1
-        edges = (keys >= self.word.start) & (keys < self.word.stop) & (queries >= self.word.stop)
+        uncut = (visible & (queries >= self.last)).any(-2)[..., None]
+        edges = uncut & (keys >= self.word.start) & (keys < self.word.stop) & (queries >= self.word.stop)
         if layer not in self.layers:
             return edges
-        return torch.zeros_like(edges) if self.reader is None else edges & (queries != self.reader)
+        return edges & (queries != self.last) if self.direct else torch.zeros_like(edges)
 
 
 def blocks_of(hf: Any) -> torch.nn.ModuleList:

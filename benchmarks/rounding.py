@@ -27,39 +27,36 @@ from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mindcraft_tl as mc
+from mindcraft_tl.base.pairs import PromptPair
 from mindcraft_tl.base.swaps import parse_pairs
-from mindcraft_tl.base.tokens import Contrast
-from mindcraft_tl.model.engine.read import predict
-from mindcraft_tl.model.engine.setup import Setup
-from mindcraft_tl.trees.methods import NAMED
+from mindcraft_tl.model import Setup, predict
+from mindcraft_tl.trees.methods import CAUSAL
 from mindcraft_tl.trees.scores import first_below
-from mindcraft_tl.trees.traces import TextPair
 
 TEXTS = json.loads(Path(__file__).with_name("pairs.json").read_text())["held out"]
-CAUSAL = NAMED["causal"]
 DTYPES = ("float32", "float16", "bfloat16", "rounded")  # the last is float32 with products in bfloat16
 DILUTIONS = {"mild": (-2.5, 0), "strong": (-6.5, -2.5)}  # powers of ten; 16 bits cannot hold the strong ones
 
 
 @cache
-def material(name: str) -> tuple[list[tuple[str, Contrast]], torch.Tensor]:
+def material(name: str) -> tuple[list[tuple[str, PromptPair]], torch.Tensor]:
     """Real and diluted swaps, and the embedding that they need."""
     model = mc.load(name, device="cpu")
     setup, table, random = Setup(model), model.W_E.detach().double(), np.random.default_rng(0)
-    pairs = [TextPair.swapped(text, swap) for text, swaps in TEXTS.items() for swap in parse_pairs(swaps)]
-    real = CAUSAL.contrasts(setup, pairs)
-    likeliest = predict(setup, [each.text for each in real]).topk(2).indices.tolist()
-    used = {token for each in real for token in each.text + each.counterfactual}
+    pairs = [PromptPair.swapped(text, swap) for text, swaps in TEXTS.items() for swap in parse_pairs(swaps)]
+    real = CAUSAL.encode(setup, pairs)
+    likeliest = predict(setup, [each.tokens[0] for each in real]).topk(2).indices.tolist()
+    used = {token for each in real for token in each.tokens[0] + each.tokens[1]}
     spare, found = (token for token in reversed(range(len(table))) if token not in used), []
-    for contrast, (a, b) in zip(real, likeliest, strict=True):
-        text, other = contrast.text, contrast.counterfactual
-        found.append(("real", contrast := replace(contrast, answers=((a,), (b,)))))
+    for pair, best in zip(real, likeliest, strict=True):
+        text, other = pair.tokens
+        found.append(("real", pair := replace(pair, answers=tuple(map(setup.label, best)))))
         places = [pos for pos, (ours, theirs) in enumerate(zip(text, other, strict=False)) if ours != theirs]
         if len(text) == len(other) and len(places) == 1:
             for kind, powers in DILUTIONS.items():
                 pos, token = places[0], next(spare)
                 table[token] = table[text[pos]].lerp(table[other[pos]], 10 ** random.uniform(*powers))
-                found.append((kind, replace(contrast, counterfactual=(*text[:pos], token, *text[pos + 1 :]))))
+                found.append((kind, replace(pair, tokens=(text, (*text[:pos], token, *text[pos + 1 :])))))
     return found, table
 
 
@@ -70,27 +67,27 @@ def setup_in(name: str, dtype: str) -> Setup:
 
 
 def quick_linear(x: torch.Tensor, *weights: torch.Tensor | None) -> torch.Tensor:
-    """Float16 products are summed in float32 and rounded once. A CPU without kernels for that takes far longer."""
-    if x.dtype != torch.float16:
+    """Half products are summed in float32 and rounded once. A CPU without kernels for that takes far longer."""
+    if x.dtype.itemsize > 2:
         return linear(x, *weights)
-    return linear(x.float(), *(each if each is None else each.float() for each in weights)).half()
+    return linear(x.float(), *(each if each is None else each.float() for each in weights)).to(x.dtype)
 
 
 def measure(name: str, dtype: str) -> pd.DataFrame:
     cases = [
-        (index, kind, replace(contrast, answers=answers))
-        for index, (kind, contrast) in enumerate(material(name)[0])
+        (index, kind, replace(pair, answers=answers))
+        for index, (kind, pair) in enumerate(material(name)[0])
         if kind != "strong" or dtype in ("float64", "float32")
-        for answers in (None, contrast.answers)
+        for answers in (None, pair.answers)
     ]
-    indices, kinds, contrasts = zip(*cases, strict=True)
+    indices, kinds, pairs = zip(*cases, strict=True)
     with (
-        patch("mindcraft_tl.model.engine.effects.effect_floor", return_value=0),
+        patch("mindcraft_tl.model.engine.effect.effect_floor", return_value=0),
         patch("torch.nn.functional.linear", quick_linear),
     ):
-        found = CAUSAL.measure(setup_in(name, dtype), contrasts).derived
-    frame = pd.DataFrame({"swap": indices, "kind": kinds, "answered": [bool(each.answers) for each in contrasts]})
-    return frame.assign(effect=found["effects"].tolist(), shares=found["shares"].tolist())
+        found = CAUSAL.measure(setup_in(name, dtype), pairs)
+    frame = pd.DataFrame({"swap": indices, "kind": kinds, "answered": [bool(each.answers) for each in pairs]})
+    return frame.assign(effect=found.effects.tolist(), shares=found.shares.tolist())
 
 
 def errors(found: pd.DataFrame, exact: pd.DataFrame) -> pd.DataFrame:

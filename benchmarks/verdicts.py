@@ -1,6 +1,6 @@
 """How far a "firm" verdict can be believed, and what verdicts cost.
 
-    python benchmarks/verdicts.py calibration                 about fifteen minutes of one core
+    python benchmarks/verdicts.py calibration [--method NAME]... [--model NAME]... [--texts N] [--keep FOLDER]
     python benchmarks/verdicts.py calibration --development   on the pairs and contexts that the rule was set on
     python benchmarks/verdicts.py speed
 
@@ -11,48 +11,33 @@ A branch stays if it is within one layer there; one that vanishes does not. Pair
 import json
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
+from zlib import crc32
 
 import numpy as np
 import pandas as pd
 import typer
+from keeping import kept
 from scipy.stats import bootstrap
 from timing import MODELS, print_table, race
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.engine.setup import Setup
-from mindcraft_tl.trees.scores import first_below
+from mindcraft_tl.model import Setup
 
 HERE = Path(__file__).parent
 MATERIAL = json.loads((HERE / "verdicts.json").read_text())
+METHODS = ("paper", "stable", "causal", "read")
 app = typer.Typer()
 
 
-def trees_of(model: object, text: str, pairs: str) -> list[mc.ConceptTree]:
-    paper = mc.concept_tree(model, text, pairs)
-    return [paper, paper.rescore(method="stable"), mc.concept_tree(model, text, pairs, method="causal")]
-
-
-def layers_behind(model: object, trees: list[mc.ConceptTree], contexts: list[str]) -> Iterator[np.ndarray]:
-    """For each tree, [context, pair], with NaN for no branch. One pass gives the scores of every preset."""
-    setup, traces = Setup(model), {}
-    pairs = [pair.behind(context) for context in contexts for pair in trees[0].text_pairs]
-    for method in (tree.scoring for tree in trees):
-        if method.site not in traces:
-            traces[method.site] = method.measure(setup, method.contrasts(setup, pairs))
-        layers = first_below(method.scores(traces[method.site]), method.tau)
-        yield np.array(layers, dtype=float).reshape(len(contexts), -1)
-
-
-def measure(name: str, texts: dict[str, str], contexts: list[str]) -> Iterator[pd.DataFrame]:
-    """A row for each method and pair, with its verdict and its layer behind each context."""
-    model = mc.load(name, device="cpu")
-    for text, pairs in texts.items():
-        trees = trees_of(model, text, pairs)
-        for tree, behind in zip(trees, layers_behind(model, trees, contexts), strict=True):
-            layers = {f"context {index}": each for index, each in enumerate(behind)}
-            frame = mc.verdicts(model, tree, n=0).to_frame()
-            yield frame.assign(model=name.split("/")[1], method=tree.method, text=text, **layers)
+def measure(model: object, method: str, text: str, pairs: str, contexts: list[str]) -> pd.DataFrame:
+    """A row for each pair, with its verdict and its layer behind each context."""
+    tree = mc.concept_tree(model, text, pairs, method=method)
+    behind = tree.scoring.layers(Setup(model), [pair.behind(each) for each in contexts for pair in tree.prompt_pairs])
+    layers = np.array(behind, dtype=float).reshape(len(contexts), -1)
+    frame = mc.verdicts(model, tree, n=0).to_frame()
+    return frame.assign(method=method, text=text, **{f"context {index}": each for index, each in enumerate(layers)})
 
 
 def share(hits: pd.Series, among: pd.Series, texts: pd.Series) -> str:
@@ -87,15 +72,23 @@ def score(rows: pd.DataFrame) -> Iterator[dict[str, str]]:
 
 
 @app.command()
-def calibration(development: bool = False, save: Path | None = None) -> None:
-    texts, contexts = MATERIAL["evaluation"], MATERIAL["evaluation contexts"]
+def calibration(
+    method: list[str] | None = None,
+    model: list[str] | None = None,
+    texts: int | None = None,
+    development: bool = False,
+    keep: Path | None = None,
+) -> None:
+    """`texts` takes only the first so many."""
+    swaps, contexts = MATERIAL["evaluation"], MATERIAL["evaluation contexts"]
     if development:
-        texts, contexts = json.loads((HERE / "pairs.json").read_text())["tuning"], MATERIAL["development contexts"]
+        swaps, contexts = json.loads((HERE / "pairs.json").read_text())["tuning"], MATERIAL["development contexts"]
     frames = []
-    for frame in (frame for name in MODELS for frame in measure(name, texts, contexts)):
-        frames.append(frame)
-        if save:
-            pd.concat(frames).to_csv(save, index=False)
+    for name in model or MODELS:
+        loaded, short = mc.load(name, device="cpu"), name.split("/")[-1]
+        for each, text in product(method or METHODS, list(swaps)[:texts]):
+            work = partial(measure, loaded, each, text, swaps[text], contexts)
+            frames.append(kept(keep, f"{short}, {each}, {crc32(text.encode()):08x}", work).assign(model=short))
     print_table(list(score(pd.concat(frames, ignore_index=True))))
 
 
@@ -113,7 +106,7 @@ def speed(rounds: int = 3) -> None:
     for name in MODELS:
         model = mc.load(name, device="cpu")
         for case, (prompt, pairs) in cases.items():
-            paper, _, causal = trees_of(model, prompt, pairs)
+            paper, causal = (mc.concept_tree(model, prompt, pairs, method=each) for each in ("paper", "causal"))
             work = {
                 "tree": partial(mc.concept_tree, model, prompt, pairs, method="causal"),
                 "paper": partial(mc.verdicts, model, paper),

@@ -12,6 +12,7 @@ from pictures import assert_legible, by_gid
 
 import mindcraft_tl as mc
 from mindcraft_tl.model import Setup, read
+from mindcraft_tl.model.engine.rounding import in_bfloat16
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "pilot/goose", "north/south", "and/but", "she/it"]
@@ -179,3 +180,15 @@ def test_random_bases(model, tiny_folder):
     assert len(set(map(tuple, draws))) > 1
     with pytest.raises(ValueError, match="Give your own with replacements="):
         mc.controls(model, tree)  # a byte-level vocabulary has no words
+
+
+def test_rounding_in_float32_kernels_is_that_of_autocast(model):
+    tokens = torch.tensor(mc.concept_tree(model, TEXT, PAIRS[:1]).tokens[:1])
+    with torch.no_grad():
+        exact = model(tokens)
+        with torch.autocast("cpu", torch.bfloat16):
+            native = model(tokens).float()
+        with in_bfloat16(tokens.device):
+            ours = model(tokens).float()
+    assert (ours - exact).norm() == pytest.approx(float((native - exact).norm()), rel=0.3)
+    assert (ours - native).norm() < (native - exact).norm()

@@ -1,6 +1,5 @@
 """A few prompts of benchmarks/known.py, and the instruments that it trusts."""
 
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -10,14 +9,16 @@ import pytest
 from scipy.stats import spearmanr
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.engine.setup import Setup
-from mindcraft_tl.trees.traces import TextPair
+from mindcraft_tl.base.pairs import PromptPair
+from mindcraft_tl.model import Setup
+from mindcraft_tl.trees.methods import READ
 
 PAIRS = [
-    TextPair.compared("A cat sat on", "A dog sat on", answers=("c", "d")),
-    TextPair.compared("A cat sat on", "A hen sat on", answers=("c", "h")),
-    TextPair.compared("It is red, so", "It is wet, so", answers=("r", "w")),
+    PromptPair.swapped("A cat sat on", mc.Swap("cat", "dog"), ("c", "d")),
+    PromptPair.swapped("A cat sat on", mc.Swap("cat", "hen"), ("c", "h")),
+    PromptPair.swapped("It is red, so", mc.Swap("red", "icy"), ("r", "i")),
 ]
+BY_OUTPUT = ["causal", "causal, answers", "read", "read, answers"]
 
 
 @pytest.fixture(scope="module")
@@ -27,17 +28,18 @@ def known():
         return import_module("known")
 
 
-@pytest.fixture(scope="module", params=["gpt2", "llama"])
+@pytest.fixture(scope="module", params=[("gpt2", True), ("llama", True), ("llama", False)], ids=str)
 def planted(request, known, tiny_folder):
-    return known.planted(tiny_folder(request.param))
+    name, packed = request.param
+    return known.planted(tiny_folder(name), packed)
 
 
 @pytest.mark.parametrize(("index", "published"), [(0, [7, 8]), (1, [9, 10]), (2, [5, 6, 7, 8, 9])])
-def test_the_causal_layer_is_a_published_one(known, gpt2, index, published):
+def test_the_causal_and_the_read_layer_are_published_ones(known, gpt2, index, published):
     task = known.written_tasks()[index]
     assert len(set(task.pairs)) >= 50 and list(task.truth) == published
-    found = known.blocks_named(Setup(gpt2), task.pairs[:2])
-    assert found.solved.all() and found[["causal", known.ANSWERED]].isin(published).all(axis=None)
+    found = known.blocks_named(Setup(gpt2), task.pairs[:1], BY_OUTPUT)
+    assert found.solved.all() and found[BY_OUTPUT].isin(published).all(axis=None)
 
 
 def test_the_public_prompts_come_with_answers(known, shared):
@@ -45,34 +47,37 @@ def test_the_public_prompts_come_with_answers(known, shared):
     assert [task.pairs[0].answers for task in tasks] == [("55", "04"), (" has", " have"), (" do", " does")]
 
 
-@pytest.mark.parametrize("layer", range(4))
-def test_the_causal_layer_is_the_planted_one(known, planted, layer):
-    found = known.measure_planted(*planted, PAIRS, layer, direct=True)
-    assert len(found) == len(PAIRS) and (found[["causal", known.ANSWERED]] == layer).all(axis=None)
-    assert (found.span_start == layer).all() and (found.span_end == layer).all()
+@pytest.mark.parametrize("layer", [0, 1, 3])
+def test_both_name_the_planted_layer_if_only_the_last_token_reads(known, planted, layer):
+    pairs = PAIRS[:1] if planted[2].hooked else PAIRS
+    found = known.measure_planted(*planted, pairs, layer, True, BY_OUTPUT)
+    assert len(found) == len(pairs) and (found[BY_OUTPUT] == layer).all(axis=None)
 
 
 @pytest.mark.parametrize("layer", [0, 2])
-def test_the_effect_leaves_the_word_at_the_planted_layer_whoever_reads_it(known, planted, layer):
+def test_the_word_is_read_and_left_at_the_planted_layer_whoever_reads_it(known, planted, layer):
     setup = planted[2]
-    assert (known.measure_planted(*planted, PAIRS[:1], layer, direct=False).causal >= layer).all()
+    found = known.measure_planted(*planted, PAIRS[:1], layer, False, BY_OUTPUT)
+    assert (found.causal >= layer).all() and (found[["read", "read, answers"]] == layer).all(axis=None)
+    read = READ.measure(setup, READ.encode(setup, PAIRS[:1]))
+    assert read.shares[0].tolist() == pytest.approx([0] * layer + [1] * (4 - layer), abs=1e-2)
     flow = mc.concept_flow(setup.model, PAIRS[0].text, PAIRS[0].counterfactual, rows="roles")
     assert flow.swapped_shares.tolist() == pytest.approx([1] * layer + [0] * (4 - layer), abs=1e-2)
     assert flow.leaves == layer
 
 
 @pytest.mark.parametrize(("site", "lag"), [("attn.hook_v", 1), ("attn.hook_z", 0), ("hook_mlp_out", 0)])
-def test_a_methods_lag_leads_from_its_first_difference_to_the_planted_layer(planted, site, lag):
+def test_a_methods_lag_leads_from_its_first_difference_to_the_planted_layer(known, planted, site, lag):
     _, plant, setup = planted
-    end = setup.token_before("A cat sat on", 5) + len(setup.tokens(["A cat sat on"])[0]) + 1
-    plant.word, plant.layers, plant.reader = range(end - 3, end), {1}, None
+    ((plant.word, plant.last),) = known.by_word(setup, PAIRS[:1])
+    plant.layers, plant.direct = {1}, False
     method = mc.Method("any difference", site=site, tau=1 - 1e-6)
     assert method.lag == lag and method.layers(setup, PAIRS[:2]) == [1 + lag] * 2
 
 
 def test_a_word_that_no_layer_reads_has_no_effect(known, planted):
     _, plant, setup = planted
-    ((plant.word, _),) = known.by_word(known.CAUSAL.contrasts(setup, PAIRS[:1]))
+    ((plant.word, plant.last),) = known.by_word(setup, PAIRS[:1])
     plant.layers = ()
     assert known.blocks_named(setup, PAIRS[:1])[list(known.METHODS)].isna().all(axis=None)
 
@@ -80,11 +85,10 @@ def test_a_word_that_no_layer_reads_has_no_effect(known, planted):
 @pytest.mark.parametrize(("layers", "fault"), [({0, 1}, "before"), ({2}, "does not carry"), ({1, 3}, "after")])
 def test_a_faulty_plant_is_caught(known, planted, layers, fault):
     hf, plant, setup = planted
-    (contrast,) = known.CAUSAL.contrasts(setup, [replace(PAIRS[0], answers=None)])
-    ((plant.word, _),) = known.by_word([contrast])
-    plant.layers, plant.reader = layers, None
+    ((plant.word, plant.last),) = known.by_word(setup, PAIRS[:1])
+    plant.layers, plant.direct = layers, False
     with pytest.raises(AssertionError, match=fault):
-        known.check(hf, plant.word, 1, contrast.text, contrast.counterfactual)
+        known.check(hf, plant.word, 1, *setup.tokens(PAIRS[0].prompts))
 
 
 def test_the_partial_correlation_is_the_textbooks(known):

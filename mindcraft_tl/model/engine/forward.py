@@ -20,6 +20,7 @@ from ..anatomy.architecture import device_of
 from ..anatomy.sites import PATTERN, by_token
 from .model_pass import run_on_model
 from .passes import Pass
+from .rounding import in_bfloat16
 from .setup import Setup
 from .twin_pass import run_on_twin
 from .twins import Tap, Twin
@@ -48,10 +49,7 @@ def _run_once(setup: Setup, one: Pass, names: Sequence[str]) -> dict[str, Tensor
             raise _AllRead
 
     readers: dict[str, Tap] = {name: partial(keep, name) for name in names if name != LOGITS}
-    rounding = (
-        torch.autocast(tokens.device.type, torch.bfloat16, cache_enabled=False) if setup.rounded else nullcontext()
-    )
-    with suppress(_AllRead), rounding:
+    with suppress(_AllRead), in_bfloat16(tokens.device) if setup.rounded else nullcontext():
         if twin := _twin_for(setup, one, names):
             run_on_twin(setup, twin, one, tokens, readers)
         elif (logits := run_on_model(setup, one, tokens, readers)) is not None and LOGITS in names:
