@@ -74,7 +74,7 @@ def _visit(setup: Setup, visit: Visit, one: Pass, tokens: Tensor, readers: Mappi
         setup.marks += [*marks.values(), *(HookMark(name) for name in setup.watched.values() if name not in marks)]
     return logits
 
-# %% ../../../nbs/model/engine/model_pass.ipynb #d26fe0be
+
 def run_on_model(setup: Setup, one: Pass, tokens: Tensor, readers: Mapping[str, Tap]) -> Any:
     """The logits, unless a reader ends the pass."""
     visit = Visit(setup.model)

@@ -104,7 +104,7 @@ def read_whole(
 ) -> Float[Tensor, "pos layer ..."]:
     return read(setup, [prompt], [site], [range(len(prompt))], layers)[0]
 
-# %% ../../../nbs/model/engine/read.ipynb #6be750aa
+# %% ../../../nbs/model/engine/read.ipynb #91d6de7d
 def read_attention(setup: Setup, prompt: Tokens, layers: Sequence[int]) -> Float[Tensor, "layer head query key"]:
     return read_whole(setup, prompt, PATTERN, layers).movedim(0, 2)
 
