@@ -95,7 +95,9 @@ def by_word(setup: Setup, pairs: Sequence[PromptPair]) -> dict[tuple[range, int]
     groups = defaultdict(list)
     for index, (text, other) in enumerate(pair.tokens for pair in encode(setup, pairs)):
         if len(text) == len(other):
-            word = range(shared_prefix(text, other), len(text) - shared_suffix(text, other))
+            start = shared_prefix(text, other)
+            spaced = start > 0 and setup.label(text[start - 1]) == " "  # a space that is a token goes with its word
+            word = range(start - spaced, len(text) - shared_suffix(text, other))
             groups[word, len(text) - 1].append(index)
     return groups
 

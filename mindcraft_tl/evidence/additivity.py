@@ -20,8 +20,7 @@ from ..base.conversations import Prompt, rewrite
 from ..base.swaps import Swap
 from .check import TreeCheck
 from .propagation import NO_CHANGE, direction_cosine
-from ..model import Model, read
-from ..model.anatomy.hooks import Hooks
+from ..model import Hooks, Model, read
 from ..show.canvas import Sheet, Target
 from ..show.charts import draw_curves
 from ..show.columns import LAYER, Column

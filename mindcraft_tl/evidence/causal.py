@@ -18,8 +18,7 @@ from torch import Tensor
 
 from .check import TreeCheck, branching
 from .inseparable import layer_column
-from ..model import RESID_IN, Model, Patch, Setup, measure_shares, predict
-from ..model.anatomy.hooks import Hooks
+from ..model import RESID_IN, Hooks, Model, Patch, Setup, measure_shares, predict
 from ..show.canvas import Sheet, Target
 from ..show.charts import draw_curves
 from ..show.columns import Column

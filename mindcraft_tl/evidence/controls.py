@@ -29,8 +29,7 @@ from .changes import branch_layers
 from .check import TreeCheck, branching
 from .figures import draw_against
 from .inseparable import RANKED_LAST, Layers, layer_column, median_layer, ranks_of
-from ..model import Model, Setup, layer_spectra, predict
-from ..model.anatomy.hooks import Hooks
+from ..model import Hooks, Model, Setup, layer_spectra, predict
 from ..show.canvas import Sheet, Target
 from ..show.columns import Column
 from ..trees.checks import Check, call_code, listed

@@ -11,8 +11,7 @@ import regex
 from ..base.swaps import Swap
 from .comparison import Variants, variants_of
 from .inseparable import Layers
-from ..model import Model
-from ..model.anatomy.hooks import Hooks
+from ..model import Hooks, Model
 from ..trees.checks import call_code
 from ..trees.replay import replay
 from ..trees.text import caption

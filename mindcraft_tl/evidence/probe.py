@@ -21,8 +21,7 @@ from ..base.records import Bos, Chat, Run
 from ..base.swaps import Pair, Swap
 from .causal import first_reaching
 from .inseparable import median_layer
-from ..model import Model, Setup
-from ..model.anatomy.hooks import Hooks
+from ..model import Hooks, Model, Setup
 from ..show.canvas import Sheet, Target
 from ..show.captions import describe
 from ..show.charts import draw_curves

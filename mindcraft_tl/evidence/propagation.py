@@ -19,8 +19,7 @@ from torch import Tensor
 
 from ..base.tokens import Tokens
 from .check import TreeCheck
-from ..model import PATTERN, RESID_IN, VALUE, Model, read
-from ..model.anatomy.hooks import Hooks
+from ..model import PATTERN, RESID_IN, VALUE, Hooks, Model, read
 from ..show.canvas import Sheet, Target
 from ..show.charts import draw_curves
 from ..show.columns import LAYER, Column

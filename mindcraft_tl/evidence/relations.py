@@ -22,8 +22,7 @@ from .correlation import CORRELATION_COLUMNS, MIN_PAIRS, Correlation, correlate
 from .figures import draw_scatter
 from .inseparable import ranks_of
 from .propagation import changed_positions
-from ..model import Model, Setup, mean_embedding
-from ..model.anatomy.hooks import Hooks
+from ..model import Hooks, Model, Setup, mean_embedding
 from ..show.canvas import Sheet, Target
 from ..show.columns import Column
 from ..show.result import Result

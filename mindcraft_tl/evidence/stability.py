@@ -32,8 +32,7 @@ from mindcraft_tl.evidence.changes import (
 from .check import TreeCheck
 from .comparison import Variants, variants_of
 from .inseparable import RANKED_LAST, Layers, layer_column, layer_of, ranks_of
-from ..model import Model, Setup
-from ..model.anatomy.hooks import Hooks
+from ..model import Hooks, Model, Setup
 from ..show.canvas import Sheet, Target
 from ..show.columns import Column
 from ..show.markup import template

@@ -26,8 +26,7 @@ from .controls import control_layers, likely_words
 from .inseparable import layer_column
 from .judging import against_others, arrivals, holds, judge, meanings, moved_by
 from .stability import RANGE_COLUMNS, Stability, vary
-from ..model import Model, Setup
-from ..model.anatomy.hooks import Hooks
+from ..model import Hooks, Model, Setup
 from ..show.canvas import Sheet, Target, picture_and_text
 from ..show.columns import Column
 from ..show.page import section, table_markup

@@ -7,8 +7,7 @@ __all__ = ['WAY_OUT', 'AT_ONCE', 'setup_of', 'replay']
 
 # %% ../../nbs/trees/replay.ipynb #9eca9ead
 from ..base.records import same_changes
-from ..model import Model, Setup
-from ..model.anatomy.hooks import Hooks
+from ..model import Hooks, Model, Setup
 from .branches import Branches
 
 # %% ../../nbs/trees/replay.ipynb #3effa9f5

@@ -7,16 +7,19 @@ __all__ = ['KINDS', 'MOST_RESULTS', 'R', 'Several', 'compare']
 
 # %% ../../../nbs/evidence/compare/build.ipynb #19181fbc
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, overload
 
 from .alike import check_alike
+from .flows import FlowComparison, compare_flows, flow_origin
 from .origins import Origin, names_for
-from .trees import compare_trees, tree_origin
+from .trees import TreeComparison, compare_trees, tree_origin
+from ...flow.flow import ConceptFlow
 from ...trees.tree import ConceptTree
 
 # %% ../../../nbs/evidence/compare/build.ipynb #9e74982b
 KINDS: dict[type, tuple[Callable[[Any], Origin], Callable[..., Any]]] = {
     ConceptTree: (tree_origin, compare_trees),
+    ConceptFlow: (flow_origin, compare_flows),
 }
 MOST_RESULTS = 200
 
@@ -38,6 +41,10 @@ R = TypeVar("R")
 Several: TypeAlias = Mapping[Any, R] | Iterable[R]
 
 
+@overload
+def compare(results: Several[ConceptTree], *, allow_different_prompts: bool = False) -> TreeComparison: ...
+@overload
+def compare(results: Several[ConceptFlow], *, allow_different_prompts: bool = False) -> FlowComparison: ...
 def compare(results: Several[Any], *, allow_different_prompts: bool = False) -> Any:
     """Trees, flows or hierarchies on one scale, with what differs from the first and one methods paragraph.
 

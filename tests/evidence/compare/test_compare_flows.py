@@ -1,0 +1,89 @@
+"""Flows side by side, against the flows' own numbers and a plain bootstrap."""
+
+import numpy as np
+import pytest
+from explained import assert_explained
+from pictures import assert_legible
+
+import mindcraft_tl as mc
+from mindcraft_tl.flow.means import resample
+
+TEXTS = [f"{name} cat is on" for name in ("A", "My", "No", "One")]
+SILENCE = ("blocks.0.attn.hook_z", lambda z, hook: z * 0)
+
+
+@pytest.fixture(scope="module")
+def llama(tiny_folder):
+    return mc.load(tiny_folder("llama"))
+
+
+def flow_of(model, texts=TEXTS, **options):
+    return mc.concept_flow(model, texts, [text.replace("cat", "dog") for text in texts], **options)
+
+
+@pytest.fixture(scope="module")
+def flows(llama):
+    return {"whole": flow_of(llama, components=True), "silenced": flow_of(llama, components=True, fwd_hooks=[SILENCE])}
+
+
+def test_differences_are_those_of_the_flows_with_paired_intervals(flows):
+    result, (a, b) = mc.compare(flows), flows.values()
+    story = result.differences().set_index("quantity")
+    assert story.in_a.tolist() == pytest.approx([a.effect, a.leaves, a.arrives])
+    assert story.difference.tolist() == pytest.approx([b.effect - a.effect, b.leaves - a.leaves, b.arrives - a.arrives])
+    counts = resample(len(TEXTS), 0).numpy()
+    draws = counts @ (b.each["effects"] - a.each["effects"]).numpy() / len(TEXTS)
+    assert (story.low.effect, story.high.effect) == pytest.approx(np.percentile(draws, [2.5, 97.5]), rel=0.02)
+
+    cells = result.to_frame().query("condition == 'silenced'")
+    np.testing.assert_allclose(cells.difference, (b.shares - a.shares).flatten(), atol=1e-6)
+    weights = [counts * each.each["effects"].numpy() for each in (a, b)]
+    means = [w @ each.each["shares"][:, -1, 1].numpy() / w.sum(1) for w, each in zip(weights, (a, b), strict=True)]
+    (cell,) = cells[(cells.row == cells.row.max()) & (cells.layer == 1)].itertuples()
+    assert (cell.low, cell.high) == pytest.approx(np.percentile(means[1] - means[0], [2.5, 97.5]), abs=0.01)
+
+    parts = result.component_differences()
+    assert parts.set_index("component").difference["0.1"] == pytest.approx(-float(a.heads[0, 1]), abs=1e-4)
+    assert parts.component[0] in result.summary() and "95 % interval" in result.summary()
+    assert_explained(result, parts)
+
+
+def test_one_scale_and_one_paragraph(flows):
+    result = mc.compare(flows)
+    figure = result.plot()
+    assert_legible(figure)
+    images = [image for axes in figure.axes for image in axes.images]
+    assert [image.get_clim() for image in images] == [(-1, 1)] * 3
+    np.testing.assert_allclose(images[2].get_array(), images[1].get_array() - images[0].get_array(), atol=1e-6)
+    assert [bar.get_ylabel() for axes in figure.axes for bar in axes.child_axes] == ["share of the effect"]
+    assert result.methods().count("We traced") == 1 and "For silenced: Our own hooks" in result.methods()
+
+
+def test_another_family_and_one_pair(llama, gpt2):
+    small, large = flow_of(llama, TEXTS[:1], prepend_bos=False), flow_of(gpt2, TEXTS[:1])
+    result = mc.compare([small, large])
+    story = result.differences().set_index("quantity")
+    assert story.difference.arrives == pytest.approx(large.arrives / 11 - small.arrives / 3)
+    assert story.low.isna().all() and result.to_frame().difference.isna().all() and "no interval" in str(result)
+    assert "of the depth" in result.summary()
+    assert_legible(result.plot())
+    with pytest.raises(ValueError, match="components=True"):
+        result.component_differences()
+
+
+def test_a_flow_with_no_effect_has_no_layers_to_compare(llama):
+    deaf = [(f"blocks.{layer}.attn.hook_z", SILENCE[1]) for layer in range(4)]
+    result = mc.compare([flow_of(llama, TEXTS[:1]), flow_of(llama, TEXTS[:1], fwd_hooks=deaf)])
+    assert result.differences().difference.isna().tolist() == [False, True, True]
+    assert "nan" not in result.summary() and "later" not in result.summary()
+
+
+def test_other_questions_are_refused(llama, flows):
+    with pytest.raises(ValueError, match="flows of different prompts"):
+        mc.compare({"a": flows["whole"], "b": flow_of(llama, TEXTS[::-1])})
+    answered = {"a": flows["whole"], "b": flow_of(llama, answers=("c", mc.Foil("d")))}
+    with pytest.raises(ValueError, match="other answers"):
+        mc.compare(answered)
+    assert "other answers" in mc.compare(answered, allow_different_prompts=True).summary()
+    with pytest.raises(ValueError, match="built differently"):
+        mc.compare([flows["silenced"], flow_of(llama, prepend_bos=False)])
