@@ -2,6 +2,7 @@
 
     python benchmarks/flow.py                speed, on GPT-2 and SmolLM2-135M
     python benchmarks/flow.py --swap first   with each scenario's first swap, which costs a flow the most
+    python benchmarks/flow.py --words        every head and MLP at every word, on two prompts
     python benchmarks/flow.py --memory       a prompt of 200 tokens on SmolLM2-360M
 
 Each scenario gives one flow, by default for the swap in the middle of its list. Our times are of whole calls. The
@@ -10,10 +11,11 @@ other ways cost the same for every patch, so each is timed on a sample, and scal
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr
 from functools import partial
 from io import StringIO
+from itertools import pairwise
 from typing import Any
 
 import pandas as pd
@@ -89,6 +91,39 @@ def speed(name: str, swap: str, clock: Callable[[], float]) -> dict[str, str]:
     }
 
 
+TRACED = [
+    ("When John and Mary went to the store, John gave a drink to", "John/Mary[1]", (" Mary", " John")),
+    ("The Eiffel Tower is in the city of", "Eiffel Tower/Colosseum", (" Paris", " Rome")),
+]
+
+
+@torch.no_grad()
+def at_words(name: str, clock: Callable[[], float]) -> Iterator[dict[str, str]]:
+    """The other ways are spared the map, and the words before the swap. A bare pass patches nothing."""
+    model, hf = mc.load(name, device="cpu"), AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for text, swap, answers in TRACED:
+        tokens = model.to_tokens(text)
+        _, cache = model.run_with_cache(tokens)
+        hf(tokens), mc.concept_flow(model, text, swap, answers, rows="roles")  # warm-up
+        times = [clock()]
+        flow = mc.concept_flow(model, text, swap, answers, "words")
+        times.append(clock())
+        lens_patches(model, tokens, cache, HEADS, "z")
+        times.append(clock())
+        for _ in range(SAMPLE):
+            hf(tokens, use_cache=False, logits_to_keep=1)
+        ours, lens, bare = (end - start for start, end in pairwise([*times, clock()]))
+        patches = (len(flow.words) - flow.swapped.index(True)) * model.cfg.n_layers * (model.cfg.n_heads + 1)
+        yield {
+            "model": name,
+            "swap": swap,
+            "patches": f"{patches:,}",
+            "the flow": f"{ours:.1f} s",
+            "TransformerLens's loop": f"{lens / SAMPLE * patches / ours:.1f}×",
+            "a bare transformers pass for each": f"{bare / SAMPLE * patches / ours:.1f}×",
+        }
+
+
 def memory(name: str, before_end: int, rows: str, components: bool) -> dict[str, str]:
     model = mc.load(name, device="cpu")
     ids = model.tokenizer(" ".join([scenario["text"] for scenario in SCENARIOS] * 2))["input_ids"][:200]
@@ -116,15 +151,19 @@ SWAPPED = " good", " bad"
 
 def main(
     swap: str = typer.Option("middle", help="first, middle or last"),
+    words: bool = typer.Option(False, "--words"),
     measure_memory: bool = typer.Option(False, "--memory"),
     whole: bool = typer.Option(False, help="With --memory, every word and component behind an early swap: an hour."),
     cpu_time: bool = typer.Option(False, help="Count CPU time, for a busy machine. Set OMP_NUM_THREADS=1."),
 ) -> None:
-    if measure_memory:
+    clock = time.process_time if cpu_time else time.perf_counter
+    if words:
+        print_table([row for name in MODELS for row in at_words(name, clock)])
+    elif measure_memory:
         cases = [(195, "words", True)] if whole else [(195, "roles", False), (6, "words", True)]
         print_table([in_fresh_process(memory, ALL_MODELS[-1], *case) for case in cases])
     else:
-        print_table([speed(name, swap, time.process_time if cpu_time else time.perf_counter) for name in MODELS])
+        print_table([speed(name, swap, clock) for name in MODELS])
 
 
 if __name__ == "__main__":

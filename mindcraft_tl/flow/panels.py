@@ -7,7 +7,7 @@ __all__ = ['AFTER', 'Bar', 'likeliest', 'draw_predictions', 'draw_components', '
 
 # %% ../../nbs/flow/panels.ipynb #873c2f9e
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 

@@ -155,9 +155,12 @@ def _component_notes(flow: FlowParts) -> Iterator[str]:
     if len(layers := (flow.mlps.isfinite() | flow.heads.isfinite().any(-1)).nonzero().flatten()) < flow.n_layers:
         yield f"Heads and MLPs were measured only in layer{'s' * (len(layers) > 1)} {_numbers(layers.tolist())}."
     if flow.word_heads is not None and flow.word_mlps is not None:
-        missing = (flow.word_mlps.isnan().all(-1) & flow.word_heads.isnan().flatten(1).all(-1)).nonzero().flatten()
-        if len(missing):
-            yield f"They were not measured at {in_words([row_name(flow, row) for row in missing.tolist()], 3)} alone."
+        found = (flow.word_mlps.isfinite().any(-1) | flow.word_heads.isfinite().flatten(1).any(-1)).tolist()
+        measured, missing = ([row_name(flow, row) for row, it in enumerate(found) if it == kind] for kind in (1, 0))
+        if 0 < len(measured) < len(missing):
+            yield f"Heads and MLPs were measured word by word only at {in_words(measured, 3)}."
+        elif missing:
+            yield f"Heads and MLPs were not measured word by word at {in_words(missing, 3)}."
 
 
 def _numbers(layers: Sequence[int]) -> str:

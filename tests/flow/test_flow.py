@@ -92,7 +92,7 @@ def test_the_indirect_object_circuit(gpt2):
     assert set(flow.top_heads(5, word=-1)) >= {(7, 3), (7, 9), (8, 6), (8, 10)}
     assert flow.top_heads(1, lowest=True) == [(10, 7)] and flow.parts()[0] == (0, "mlp", name)
     told = [flow.summary().index(each) for each in ("At “John → Mary”", "3.0 (", "5.5 (", "At the last token", "8.6 (")]
-    assert told == sorted(told) and "They were not measured at" in flow.summary()
+    assert told == sorted(told) and "word by word only at “John → Mary” and “to”" in flow.summary()
     with torch.no_grad():
         expected = gpt2(text)[0, -1].softmax(-1)
     top = flow.pairs[0].predictions[0][0]
