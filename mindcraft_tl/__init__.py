@@ -42,7 +42,8 @@ if TYPE_CHECKING:
     from .studies.result import Study
     from .studies.runner import study
     from .trees.build import concept_tree
-    from .hierarchy.hierarchy import concept_hierarchy
+    from .hierarchy.build import concept_hierarchy
+    from .hierarchy.hierarchy import ConceptHierarchy
     from .trees.methods import Method
     from .trees.paths import concept_paths
     from .base.answers import Foil
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AnalogyScores",
     "ConceptFlow",
+    "ConceptHierarchy",
     "ConceptTree",
     "Direction",
     "Foil",
@@ -122,7 +124,8 @@ _HOMES = {
     "compare": "evidence.compare.build",
     "concept_direction": "steering.directions",
     "concept_flow": "flow.build",
-    "concept_hierarchy": "hierarchy.hierarchy",
+    "concept_hierarchy": "hierarchy.build",
+    "ConceptHierarchy": "hierarchy.hierarchy",
     "concept_paths": "trees.paths",
     "concept_tree": "trees.build",
     "controls": "evidence.controls",

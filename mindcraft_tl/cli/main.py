@@ -15,13 +15,14 @@ import typer
 
 from .flow import flow
 from .heads import heads
+from .hierarchy import hierarchy
 from .options import flattened
 from .outputs import say
 from .study import study
 from .tree import tree
 
-# %% ../../nbs/cli/main.ipynb #f78c1027
-COMMANDS = (tree, flow, heads, study)
+# %% ../../nbs/cli/main.ipynb #cd050336
+COMMANDS = (hierarchy, tree, flow, heads, study)
 
 app = typer.Typer(
     help="At which layer does a language model tell two concepts apart?",

@@ -54,7 +54,8 @@ def test_evidence_skips_the_same_layers(hybrid, tree):
     assert {layer for pair in mc.stability(hybrid, tree).ranges.values() for layer in pair} <= allowed
     controls = mc.controls(hybrid, tree, n_bases=3, replacements={pair: ["xx", "yy"] for pair in tree.pairs})
     assert {1} <= {layer for layers in controls.basis_layers.values() for layer in layers} <= allowed
-    assert {1} <= set(mc.concept_hierarchy(hybrid, "a {}.", ["cat", "dog", "tax"]).split_layers.values()) <= allowed
+    hierarchy = mc.concept_hierarchy(hybrid, "a {}.", ["cat", "dog", "tax"], "paper")
+    assert {1} <= set(hierarchy.split_layers.values()) <= allowed
     assert mc.causal_check(hybrid, tree).carried.isfinite().all()
     gaps = [True, False, True, False]
     assert mc.propagation(hybrid, tree).attention[0].isnan().tolist() == gaps

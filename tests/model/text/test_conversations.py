@@ -86,7 +86,7 @@ def test_a_tree_saves_shows_turns_and_is_checked_with_prefixes_inside_a_turn(cha
 def test_other_calls_take_messages(chat):
     slot, cold, warm = (messages(user=f"Is the user {word}?") for word in ("{}", "cold", "warm"))
     tree = mc.concept_tree(chat, cold, "cold/warm", tau=0.999)
-    hierarchy = mc.concept_hierarchy(chat, slot, ["cold", "warm"], tau=0.999)
+    hierarchy = mc.concept_hierarchy(chat, slot, ["cold", "warm"], "paper", tau=0.999)
     assert hierarchy.branch_layers["cold", "warm"] == tree.branch_layers["cold/warm"]
     paths = mc.concept_paths(chat, [cold, warm])
     assert torch.allclose(paths, tree.measurement.paths, atol=1e-4)
