@@ -57,6 +57,7 @@ website:
       - section: Can I believe it?
         contents:
           - nbs/tutorials/trust.ipynb
+          - docs/trust.md
           - docs/known-answers.md
           - docs/claims.md
       - section: Over a data set
