@@ -24,8 +24,22 @@ def frame(result):
 
 
 def flow(model):
-    found = mc.concept_flow(model, "An ox ran by", "ox/hen", components=True)
-    return frame(found), found.heads, found.mlps
+    found = mc.concept_flow(model, "An ox ran by", "ox/hen", components="words")
+    return frame(found), found.heads, found.mlps, found.word_heads
+
+
+def read_tree(model, _):
+    found = mc.concept_tree(model, "An ox ran", "ox/hen", "read")
+    return found.distances, found.readers(model, "ox/hen", layers=[1]).shares
+
+
+def circuit(model, _):
+    found = mc.circuit_check(model, [*HEADS, (1, "mlp")], ["An ox ran", "My ox sat"], "ox/ax", n_random=1)
+    return found.enough, found.needed, found.alone
+
+
+def steered_text(model, _):
+    return frame(mc.steer(model, mc.concept_direction(model, CONTEXTS, "old/shy"), "An", 1, 2, max_new_tokens=2))
 
 
 def steering(model, _):
@@ -37,7 +51,7 @@ def study(model, folder):
     return mc.study(model, rows, folder, method="stable").scores
 
 
-QUICK = {
+CALLS = {
     "tree": lambda model, _: tree(model).head_scores,
     "spectrum": lambda model, _: mc.value_spectrum(model, 1).values,
     "causal check": lambda model, _: mc.causal_check(model, tree(model)).output_kl,
@@ -51,19 +65,21 @@ QUICK = {
     "patching": lambda model, _: tree(model, fwd_hooks=mc.patch_heads(model, HEADS, "A source")).scores,
     "study": study,
     "causal tree": lambda model, _: mc.concept_tree(model, TEXT, PAIRS, "causal", answers=("at", "x")).scores,
+    "read tree": read_tree,
+    "paths": lambda model, _: mc.concept_paths(model, ["An ox"]),
+    "attention": lambda model, _: mc.head_attention(model, "An ox", HEADS).patterns,
     "flow": lambda model, _: flow(model),
     "analogies": lambda model, _: frame(mc.analogies(model, QUESTIONS, mc.lens(model, HEADS), controls=1).best()),
     "analogy": lambda model, _: frame(mc.analogy(model, "cats - cat + ox", ["oxen", "hen"])),
     "lens table": lambda model, _: frame(mc.lens(model, HEADS).low_rank(9).read(model, "A hen", top=1)),
-}
-SLOWER = {
     "stability": lambda model, _: frame(mc.stability(model, tree(model), prefixes=["So. "])),
     "verdicts": lambda model, _: frame(mc.verdicts(model, tree(model), n=2, prefixes=["So. ", "Hm. "])),
     "controls": lambda model, _: frame(mc.controls(model, tree(model), n_bases=2, replacements=OTHERS)),
     "hierarchy": lambda model, _: frame(mc.concept_hierarchy(model, "a {}.", ["cat", "dog", "tax"])),
     "probe": lambda model, _: mc.probe_check(model, CONTEXTS, "cat/dog").accuracy,
-    "sweep": lambda model, _: frame(mc.sweep(tree(model), tau=[0.9, 0.99])),
+    "circuit": circuit,
+    "steered text": steered_text,
+    "highlight": lambda model, _: frame(mc.highlight(model, mc.concept_tree(model, "An ox ran", "ox/hen"))),
     "relations": lambda model, _: [frame(mc.embedding_distance(model, tree(model))), frame(mc.sharpness(tree(model)))],
     "heads": lambda model, _: frame(mc.find_heads(model, n_token=2, n_concept=2, entities=["ab", "cd"])),
 }
-CALLS = QUICK | SLOWER

@@ -15,12 +15,14 @@ from functools import cache
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 AVAILABLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 aten, CPU = torch.ops.aten, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
 _tally = Counter()
+_address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class Accelerator(getattr(backend_registration, "_DummyBackendModule", object)):
@@ -49,10 +51,12 @@ class Accelerator(getattr(backend_registration, "_DummyBackendModule", object)):
 def _on(device, host):
     """A tensor on `device` over the memory of `host`, which it keeps alive."""
     capsule = torch.utils.dlpack.to_dlpack(host if host.numel() else host.new_empty(1))
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    address = _address_in(capsule, b"dltensor")
     (ctypes.c_int32 * 2).from_address(address + 8)[:] = 12, device.index or 0  # DLPack's "other device"
-    return aten.as_strided.default.redispatch(CPU, torch.utils.dlpack.from_dlpack(capsule), host.shape, host.stride())
+    tensor = torch._C._from_dlpack(capsule)
+    if (tensor.shape, tensor.stride()) == (host.shape, host.stride()):
+        return tensor
+    return aten.as_strided.default.redispatch(CPU, tensor, host.shape, host.stride())
 
 
 def _host(tensor):
@@ -88,9 +92,14 @@ def _device_of(op, tensors):
     return device
 
 
+def _mapped(change, value):
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(change, each) for each in value])
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
 def _kernel(op, *args, **kwargs):
-    name = op._schema.name.removeprefix("aten::")
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    name = op.__name__.partition(".")[0]
     if name in VIEWS:
         return op.redispatch(CPU, *args, **kwargs)
     if name == "resize_":
@@ -101,18 +110,22 @@ def _kernel(op, *args, **kwargs):
         return args[1]
     if name == "_local_scalar_dense":
         _count(args[0], torch.device("cpu"))
-    device = kwargs.get("device") or _device_of(name, tensors)
-    hosts = {id(each): _host(each) for each in tensors}
-    args, kwargs = tree_map_only(torch.Tensor, lambda each: hosts[id(each)], (args, kwargs))
-    result = op(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
-    given = {id(hosts[id(each)]): each for each in tensors}
+    given = {}
+
+    def forth(tensor):
+        given[id(host := _host(tensor))] = tensor
+        return host
+
+    args, options = _mapped(forth, args), {key: _mapped(forth, value) for key, value in kwargs.items()}
+    device = kwargs.get("device") or _device_of(name, list(given.values()))
+    result = op(*args, **options | ({"device": "cpu"} if "device" in kwargs else {}))
 
     def back(host):
         if (own := given.get(id(host))) is None:
             return _on(device, host)
         return own if own.shape == host.shape else _become(own, host)
 
-    return tree_map_only(torch.Tensor, back, result)
+    return _mapped(back, result)
 
 
 @cache

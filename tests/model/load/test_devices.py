@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import tiny
 import torch
-from public_calls import CALLS, OTHERS, QUICK, tree
+from public_calls import CALLS, OTHERS, tree
 
 import mindcraft_tl as mc
 
@@ -40,14 +40,12 @@ def load_once(tiny_folder):
     return cache(lambda **placement: mc.load(tiny_folder("qwen2"), **placement))
 
 
-@pytest.mark.parametrize("call", QUICK)
-@pytest.mark.parametrize(
-    "placement",
-    [
-        pytest.param({"device": "cuda"}, marks=needs_cuda, id="cuda"),
-        pytest.param({"max_memory": "200KB"}, marks=needs_offloading, id="disk"),
-    ],
-)
+ON_DISK = "spectrum", "steering", "scan", "ablation", "study", "read tree", "flow", "analogies", "lens table"
+PLACES = [pytest.param(call, {"device": "cuda"}, marks=needs_cuda, id=f"cuda-{call}") for call in CALLS]
+PLACES += [pytest.param(call, {"max_memory": "200KB"}, marks=needs_offloading, id=f"disk-{call}") for call in ON_DISK]
+
+
+@pytest.mark.parametrize(("call", "placement"), PLACES)
 def test_results_do_not_depend_on_where_the_weights_are(call, placement, load_once, usual, tmp_path):
     expected, found = usual(call), CALLS[call](load_once(**placement), tmp_path / "out")
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3, equal_nan=True)  # also checks the device

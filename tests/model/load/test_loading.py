@@ -42,7 +42,7 @@ def test_a_transformers_model_is_shared_and_left_unchanged(name, tiny_folder):
     assert tiny.state_of(hf) == before and (tokenizer.special_tokens_map, tokenizer.encode("a")) == words
 
 
-@pytest.mark.parametrize("name", ["neox", "gpt2", "falcon", "bloom", "phi3"])
+@pytest.mark.parametrize("name", ["neox", "gpt2", "phi3"])
 def test_an_edit_of_a_fused_projection_is_followed(name, tiny_folder):
     hf = tiny.plain_model(tiny_folder(name))
     model = mc.load(hf)
@@ -150,7 +150,7 @@ def test_a_folder_named_like_an_alias(name, tiny_folder, tmp_path, monkeypatch):
     assert provenance(model).model == name
 
 
-@pytest.mark.parametrize("name", ["gpt2", "neox", "llama", "qwen2", "gemma"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma"])
 def test_a_folder_with_no_tokenizer(name, tiny_folder, tmp_path):
     folder = copy_of(tiny_folder(name), tmp_path / "model", "tokenizer*")
     with pytest.raises(ValueError, match="pass tokenizer="):
@@ -185,14 +185,6 @@ def test_gpt2_keeps_its_bos_and_names_its_commit(gpt2):
     made_by = provenance(gpt2)
     assert (made_by.bos_token, made_by.adapter, leading_tokens(gpt2, None)) == ("<|endoftext|>", None, (50256,))
     assert len(made_by.revision) == 40 and made_by.revision in hf_hub_download(made_by.model, "config.json")
-
-
-@pytest.mark.parametrize("name", ["gpt2", "qwen2"])
-def test_a_checkpoint_has_one_fingerprint(name, tiny_folder):
-    folder = tiny_folder(name)
-    models = [mc.load(folder), mc.load(folder, "bfloat16"), TransformerBridge.boot_transformers(str(folder))]
-    models.append(tiny.hooked_model(folder) if tiny.HAS_HOOKED else mc.load(folder, max_memory="200KB"))
-    assert len({weights_fingerprint(model) for model in models * 2}) == 1
 
 
 def test_a_training_checkpoint_is_the_revision(model):

@@ -48,9 +48,11 @@ def _models(folder):
 
 
 def _call(call, folder, out):
-    found = {where: CALLS[call](model, out / where) for where, model in _models(folder).items()}
-    for where in ("one", "two"):  # which also checks that results are on the CPU
-        torch.testing.assert_close(found[where], found["cpu"], atol=1e-3, rtol=1e-3, equal_nan=True)
+    """A model on one device runs on a twin, and a spread one does not."""
+    expected = CALLS[call](_models(folder)["cpu"], out / "cpu")
+    for where in ("one", "two"):
+        found = CALLS[call](_models(folder)[where], out / where)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3, equal_nan=True)  # also checks the device
 
 
 @pytest.mark.parametrize("call", CALLS)
