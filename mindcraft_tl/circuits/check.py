@@ -31,10 +31,10 @@ from ..heads.inputs import Prompts, as_prompts
 from ..model import Effect, Hooks, Model, Setup, check_patchable, component_layers
 
 # %% ../../nbs/circuits/check.ipynb #0f8b2525
-def _ranked(setup: Setup, flow: ConceptFlow, most: int) -> list[Component]:
+def _ranked(setup: Setup, flow: ConceptFlow, most: int, mlps: bool) -> list[Component]:
     way_out = "Build the flow on this model, or pass flow.parts() to test them all the same."
     flow.provenance.require_same(setup.provenance, "This flow", way_out)
-    if not (parts := flow.parts()[:most]):
+    if not (parts := [part for part in flow.parts() if mlps or part[1] != "mlp"][:most]):
         raise ValueError("This flow has no effect, so it ranks no parts. Try other prompts.")
     found = check_parts(setup, parts)
     if flow.by == "words":
@@ -68,9 +68,8 @@ def _sizes_of(effects: Sequence[Effect]) -> Tensor:
 
 # %% ../../nbs/circuits/check.ipynb #80721536
 def curve_sizes(size: int, most: int) -> list[int]:
-    last = min(max(2 * size, 8), most)
-    ladder = {step << power for power in range(last.bit_length()) for step in (1, 3)}
-    return sorted({each for each in ladder if each < last} | {size, last})
+    ladder = {step << power for power in range(most.bit_length()) for step in (1, 3)}
+    return sorted({each for each in ladder if each < most} | {size, most})
 
 # %% ../../nbs/circuits/check.ipynb #24b5334d
 def _sweep(bed: Testbed, flow: ConceptFlow, ranked: Sequence[Component]) -> Sweep:
@@ -155,6 +154,7 @@ def circuit_check(
     reference: Prompts | None = None,
     n_random: int = 5,
     max_parts: int = 64,
+    mlps: bool = True,
     last_token_apart: bool = False,
     prepend_bos: Bos = None,
     chat: Chat | None = None,
@@ -165,9 +165,9 @@ def circuit_check(
     """Whether `parts` are enough for a swap's effect, are needed for it, and carry it alone.
 
     A part is `(layer, head)` or `(layer, "mlp")`, with a word as an optional third item. Of a flow, the first
-    `max_parts` are tried in order, and prompts are framed as its own were. `texts`, `counterfactuals`, `answers`,
-    `last_token_apart` and `max_work` are as in `concept_flow`. `reference` holds the prompts that the other heads are
-    averaged over. `seed` draws the `n_random` sets and the intervals.
+    `max_parts` are tried in order, with `mlps=False` its heads alone, and prompts are framed as its own were. `texts`,
+    `counterfactuals`, `answers`, `last_token_apart` and `max_work` are as in `concept_flow`. `reference` holds the
+    prompts that the other heads are averaged over. `seed` draws the `n_random` sets and the intervals.
     """
     flow = parts if isinstance(parts, ConceptFlow) else None
     if flow and prepend_bos is None and chat is None:
@@ -176,8 +176,8 @@ def circuit_check(
         setup = Setup(model, prepend_bos, False if chat is None else chat, fwd_hooks)
     check_patchable(setup)
     n_random, seed = whole_number("n_random", n_random, 0, 1_000), whole_number("seed", seed, 0, 2**32 - 1)
-    ranked = _ranked(setup, flow, whole_number("max_parts", max_parts, 1)) if flow else check_parts(setup, parts)
-    sets = n_random + (len(curve_sizes(len(ranked), len(ranked))) if flow else 1)
+    ranked = _ranked(setup, flow, whole_number("max_parts", max_parts, 1), mlps) if flow else check_parts(setup, parts)
+    sets = n_random + 1 + (len(curve_sizes(1, len(ranked))) if flow else 0)
     runs, limit = 4 * sets + (len(ranked) if flow else 0), whole_number("max_work", max_work, 1)
     pairs = _pairs(setup, flow, (texts, counterfactuals, answers), runs, limit)
     given = None if reference is None else as_prompts(setup, "reference", reference)

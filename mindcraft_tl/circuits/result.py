@@ -14,7 +14,7 @@ from ..base.text import plural
 from .figure import draw_curves, draw_set
 from .measure import MEASURES
 from .shares import CircuitShares
-from .summary import caveats, circuit_methods, findings, own_prompts
+from .summary import caveats, circuit_methods, findings, own_prompts, part_names
 from ..show.canvas import Sheet, Target
 from ..show.captions import describe
 from ..show.citing import Methods
@@ -92,8 +92,9 @@ class CircuitCheck(CircuitNumbers, Result):
     def notes(self) -> list[str]:
         given = self.record.n_reference
         means = f"means at each word over {plural(given, 'reference prompt') if given else 'these prompts'}"
-        facts = [plural(self.record.size, "part"), plural(len(self.effects), "pair"), f"effect {self.effect:.3g} nats"]
-        return [" · ".join([describe(self.provenance, self.run), *facts, means]), *own_prompts(self.record)]
+        facts = [plural(len(self.effects), "pair"), f"effect {self.effect:.3g} nats"]
+        settings = " · ".join([describe(self.provenance, self.run), *facts, means])
+        return [f"{plural(self.record.size, 'part')}: {part_names(self.record)}.", settings, *own_prompts(self.record)]
 
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
         """The three shares; for a flow, their curves against the number of parts."""

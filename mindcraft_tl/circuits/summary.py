@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
+
 from ..base.text import in_words, plural, printable
 from .shares import LEVEL, CircuitRecord, CircuitShares
 from ..flow.citing import MEDIATION, metric_sentences
@@ -28,14 +30,21 @@ def part_names(record: CircuitRecord) -> str:
 
 # %% ../../nbs/circuits/summary.ipynb #d83b49db
 def _percent(share: float) -> str:
-    return f"{round(100 * share)} %".replace("-", "−")
+    return f"{round(100 * share)}%".replace("-", "−")
 
 
-def _share(row: Any) -> str:
+def _share(row: Any, of: str = "") -> str:
     about = [f"{_percent(row['low'])} to {_percent(row['high'])}"] if math.isfinite(row.get("low", math.nan)) else []
     if math.isfinite(best := row.get("random_best", math.nan)):
         about.append(f"random sets at most {_percent(best)}")
-    return _percent(row["share"]) + (f" ({'; '.join(about)})" if about else "")
+    return _percent(row["share"]) + of + (f" ({'; '.join(about)})" if about else "")
+
+# %% ../../nbs/circuits/summary.ipynb #d72c2379
+def _alone_later(larger: pd.DataFrame) -> Iterator[str]:
+    if len(larger):
+        reached = larger[larger["share"] >= LEVEL]
+        row = reached.iloc[0] if len(reached) else larger.iloc[-1]
+        yield f"The first {row['parts']:,} parts keep {_percent(row['share'])} alone."
 
 # %% ../../nbs/circuits/summary.ipynb #43e76986
 def findings(check: CircuitShares) -> Iterator[str]:
@@ -49,10 +58,12 @@ def findings(check: CircuitShares) -> Iterator[str]:
         yield f"The smallest set that is enough for {goal} has the flow's first {count}: {names}."
     else:
         yield f"No set of the flow's first {count} or fewer is enough for {goal}. These are {names}."
-    yield f"Taken from the counterfactual, it is enough for {_share(rows['enough'])} of the effect."
+    yield f"Taken from the counterfactual, it is enough for {_share(rows['enough'], ' of the effect')}."
     yield f"Taken from the text, it removes {_share(rows['needed'])}."
     if math.isfinite(rows["alone"]["share"]):
         yield f"Alone, with every other head at its mean, it keeps {_share(rows['alone'])}."
+    if record.sweep and rows["alone"]["share"] < LEVEL:
+        yield from _alone_later(frame[(frame["measure"] == "alone") & (frame["parts"] > record.size)])
     matched = [name for name, row in rows.items() if row.get("random_best", math.nan) >= row["share"] - 0.005]
     if matched:
         yield f"A random set does as well on {in_words([f'“{name}”' for name in matched])}."
@@ -79,6 +90,8 @@ def caveats(check: CircuitShares) -> Iterator[str]:
         )
     if unsolved := record.solved.count(False):
         yield f"The model does not prefer the right answers in {plural(unsolved, 'pair')} of {count:,}."
+    if record.sweep and any(part[:2] == (0, None) for part in record.ranked[: record.size]):
+        yield "MLP 0 often just stands for the swapped word's embedding. Pass mlps=False to try the heads alone."
     if any(part.head is None for part in record.ranked[: record.size]):
         yield "MLPs are never ablated, and in the random sets a head of its layer stands in for each."
     if count == 1:

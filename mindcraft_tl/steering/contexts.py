@@ -64,7 +64,7 @@ class Sides:
     def __str__(self) -> str:
         if self.swap:
             return f"{self.swap} over {plural(len(self.texts), 'context')}"
-        return f"from {plural(len(self.texts), 'prompt')} to {len(self.counterfactuals):,}"
+        return f"from {plural(len(self.texts), 'prompt')} to {plural(len(self.counterfactuals), 'other')}"
 
 # %% ../../nbs/steering/contexts.ipynb #bf373582
 def _looks_like_swap(texts: tuple[Prompt, ...], others: tuple[Prompt, ...]) -> bool:

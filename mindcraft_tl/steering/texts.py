@@ -71,8 +71,8 @@ def _lines(rows: list[Any]) -> Iterator[str]:
     for row in rows:
         for arm in ARMS if row["strength"] else ["steered"]:
             name = f"{arm} {row['strength']:g}" if row["strength"] else "unsteered"
-            text = f"{printable(row[arm])} [{fluency(row, arm)}]"
-            yield textwrap.fill(text, 100, initial_indent=f"  {name:<13}", subsequent_indent=" " * 16)
+            yield f"  {name} ({fluency(row, arm)})"
+            yield from textwrap.wrap(printable(row[arm]).strip(), 100, initial_indent="    ", subsequent_indent="    ")
 
 # %% ../../nbs/steering/texts.ipynb #2d1db56e
 @drawing

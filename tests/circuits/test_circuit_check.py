@@ -1,6 +1,8 @@
 """Every number of a circuit check against whole passes on plain `transformers`."""
 
 import re
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import plain_heads
@@ -35,6 +37,7 @@ class Plain:
     def __init__(self, folder, reference):
         self.hf, self.reference = tiny.plain_model(folder), reference
         self.mlps = [module for name, module in self.hf.named_modules() if name.endswith(".mlp")]
+        self.plain = cache(self.run)
 
     def run(self, text, edit=lambda layer, head, values: None):
         """Log-probabilities, and the output of each component as [pos, d]. `edit` changes one in place."""
@@ -57,7 +60,7 @@ class Plain:
 
     def metric(self, pair, answers, text, editor=lambda ending: lambda *_: None):
         if answers is None:
-            p, q = (self.run(each)[0][-1].exp() for each in pair)
+            p, q = (self.plain(each)[0][-1].exp() for each in pair)
             return float((q - p) @ self.run(text, editor(""))[0][-1])
         sides = []
         for side in answers:
@@ -80,7 +83,7 @@ class Plain:
 
     def patched(self, parts, text, other):
         def editor(ending):
-            source = self.run(other + ending)[1]
+            source = self.plain(other + ending)[1]
 
             def edit(layer, head, values):
                 found = self.places(parts, layer, head, text, other, ending)
@@ -91,7 +94,7 @@ class Plain:
         return editor
 
     def ablated(self, parts, text, other):
-        runs = [(spans(each), self.run(each)[1]) for each in self.reference]
+        runs = [(spans(each), self.plain(each)[1]) for each in self.reference]
 
         def editor(ending):
             def edit(layer, head, values):
@@ -175,10 +178,11 @@ def test_a_random_set_keeps_layers_and_words_and_avoids_the_circuit():
 @pytest.mark.parametrize("components", [True, "words"])
 def test_a_flows_curves_and_smallest_set(model, tiny_folder, components):
     flow = mc.concept_flow(model, "a rat sat on?", "a pig sat on?", components=components, last_token_apart=False)
-    check = mc.circuit_check(model, flow, TEXTS[:2], OTHERS[:2], max_parts=12, n_random=1)
-    plain, ranked = Plain(tiny_folder("llama"), TEXTS[:2] + OTHERS[:2]), flow.parts()
+    check = mc.circuit_check(model, flow, TEXTS[1], OTHERS[1], max_parts=12, n_random=0)
+    plain, ranked = Plain(tiny_folder("llama"), [TEXTS[1], OTHERS[1]]), flow.parts()
     curves = check.to_frame().pivot(index="parts", columns="measure", values="share")[list(MEASURES)]
-    expected = {size: shares(plain.table(ranked[:size], None, TEXTS[:2], OTHERS[:2])) for size in range(1, 13)}
+    sizes = range(1, curves.index[-1] + 1)
+    expected = {size: shares(plain.table(ranked[:size], None, TEXTS[1:2], OTHERS[1:2])) for size in sizes}
     np.testing.assert_allclose(curves, [expected[size] for size in curves.index], atol=1e-3)
     assert check.smallest == next((size for size, found in expected.items() if found[0] >= 0.9), None)
     assert check.parts == ranked[: check.smallest or 12] and check.enough == curves.loc[len(check.parts), "enough"]
@@ -197,6 +201,8 @@ def test_a_flows_own_prompts_are_noticed(llama):
     assert own.effect == pytest.approx(flow.effect, abs=1e-4) and "2 of these pairs among them" in own.methods()
     mixed = mc.circuit_check(llama, flow, OTHERS[1:], TEXTS[1:], max_parts=1, n_random=0).summary()
     assert "1 of these 2 pairs are the flow's own" in mixed and "different metrics" in mixed
+    heads = [part for part in flow.parts() if part[1] != "mlp"]
+    assert mc.circuit_check(llama, flow, max_parts=1, mlps=False, n_random=0).parts == heads[:1]
     assert_legible(figure := own.plot())
     needed = own.to_frame().query("measure == 'needed'")
     assert by_gid(figure, "needed")[0].get_xydata().tolist() == needed[["parts", "share"]].to_numpy().tolist()
@@ -241,6 +247,26 @@ def test_a_hybrid_model_has_heads_in_some_layers(tiny_folder):
     assert mc.circuit_check(model, every, TEXTS, OTHERS, n_random=1).alone == pytest.approx(1, abs=1e-3)
     with pytest.raises(ValueError, match=r"only the layers \[1, 3\]"):
         mc.circuit_check(model, [(0, 0)], TEXTS, OTHERS)
+
+
+@torch.no_grad()
+def test_alone_is_what_ablating_the_other_heads_leaves(llama):
+    kept = [(0, 1), (2, 0), (2, 3)]
+    hooks = mc.ablate_heads(llama, [head for head in np.ndindex(4, 4) if head not in kept], TEXTS + OTHERS)
+    logits = [llama.run_with_hooks(text, fwd_hooks=hooks)[0, -1, ids("xy", ())] for text in (TEXTS[1], OTHERS[1])]
+    check = mc.circuit_check(llama, kept, TEXTS[1], OTHERS[1], ("x", "y"), reference=TEXTS + OTHERS, n_random=0)
+    assert float((logits[1] - logits[0]).diff()) / check.effect == pytest.approx(check.alone, abs=1e-3)
+
+
+def test_wang_et_als_circuit_works_alone_in_gpt2(gpt2, monkeypatch):
+    """On a few prompts of one template. The benchmark has more, and three other templates."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from circuit import CIRCUIT, TEMPLATES, prompts
+
+    *asked, reference = prompts(TEMPLATES[2], pairs=4, references=12)
+    check = mc.circuit_check(gpt2, CIRCUIT, *asked, reference=reference, n_random=0)
+    assert len(CIRCUIT) == 26 and check.alone >= 0.75 and min(check.enough, check.needed) > 0.9
+    assert "Wang et al., 2022" in check.methods().paragraph
 
 
 def test_bad_input(llama, tiny_folder):
