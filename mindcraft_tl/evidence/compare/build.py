@@ -11,15 +11,18 @@ from typing import Any, TypeAlias, TypeVar, overload
 
 from .alike import check_alike
 from .flows import FlowComparison, compare_flows, flow_origin
+from .hierarchies import HierarchyComparison, compare_hierarchies, hierarchy_origin
 from .origins import Origin, names_for
 from .trees import TreeComparison, compare_trees, tree_origin
 from ...flow.flow import ConceptFlow
+from ...hierarchy.hierarchy import ConceptHierarchy
 from ...trees.tree import ConceptTree
 
 # %% ../../../nbs/evidence/compare/build.ipynb #9e74982b
 KINDS: dict[type, tuple[Callable[[Any], Origin], Callable[..., Any]]] = {
     ConceptTree: (tree_origin, compare_trees),
     ConceptFlow: (flow_origin, compare_flows),
+    ConceptHierarchy: (hierarchy_origin, compare_hierarchies),
 }
 MOST_RESULTS = 200
 
@@ -45,6 +48,8 @@ Several: TypeAlias = Mapping[Any, R] | Iterable[R]
 def compare(results: Several[ConceptTree], *, allow_different_prompts: bool = False) -> TreeComparison: ...
 @overload
 def compare(results: Several[ConceptFlow], *, allow_different_prompts: bool = False) -> FlowComparison: ...
+@overload
+def compare(results: Several[ConceptHierarchy], *, allow_different_prompts: bool = False) -> HierarchyComparison: ...
 def compare(results: Several[Any], *, allow_different_prompts: bool = False) -> Any:
     """Trees, flows or hierarchies on one scale, with what differs from the first and one methods paragraph.
 
