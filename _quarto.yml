@@ -42,11 +42,13 @@ website:
           - docs/methods.md
           - docs/suggestions.md
           - nbs/tutorials/directions.ipynb
+          - docs/steering.md
           - nbs/tutorials/experiments.ipynb
       - section: Where is that used?
         contents:
           - nbs/tutorials/circuits.ipynb
           - docs/flow.md
+          - docs/circuits.md
       - section: Which heads?
         contents:
           - nbs/tutorials/heads.ipynb
