@@ -151,12 +151,12 @@ def test_checks_and_comparisons(model):
 def test_a_causal_study_keeps_what_the_trees_say(model, tmp_path):
     words, news = zip(*(pair.split("/") for pair in PAIRS), strict=True)
     rows = pd.DataFrame({"text": TEXT, "word": [*words, "she"], "replacement": [*news, "he"]})
-    rows = rows.assign(answer=["x", " ran", None, "x"], counterfactual_answer=["y", " hid", None, "x"])
-    answers = {PAIRS[0]: ("x", "y"), PAIRS[1]: (" ran", " hid")}
+    rows = rows.assign(answer=["x", " ran", "a", "x"], counterfactual_answer=["y", " hid", "b", "x"])
+    answers = {PAIRS[0]: ("x", "y"), PAIRS[1]: (" ran", " hid"), PAIRS[2]: ("a", "b")}
     tree = mc.concept_tree(model, TEXT, PAIRS, "causal", answers=answers)
     mc.study(model, rows, tmp_path, method="causal")
     study = mc.study(model, rows, tmp_path, method="causal")
-    columns = ["branch_layer", "effect", "span_start", "span_end", "solved"]
+    columns = ["branch_layer", "effect", "span_start", "span_end", "solved", "predicted"]
     pd.testing.assert_frame_equal(study.to_frame()[columns], tree.to_frame()[columns], atol=1e-4)
     torch.testing.assert_close(study.scores, tree.scores, atol=1e-3, rtol=0)
     assert "Both answers" in study.skipped["reason"][0]

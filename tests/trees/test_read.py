@@ -123,11 +123,10 @@ def test_a_word_that_ends_the_prompt(llama, monkeypatch):
     assert mc.concept_tree(llama, TEXT, method="read").pairs == ["old/red"]
 
 
-def test_a_study_keeps_what_the_tree_says(llama, read, tmp_path):
+def test_a_study_keeps_what_the_tree_says(llama, tmp_path):
     rows = pd.DataFrame({"text": TEXT, "word": ["old", "hen", "she"], "replacement": ["very young", "ox", "he"]})
-    rows = rows.assign(answer=[None, "x", None], counterfactual_answer=[None, "y", None])
     study = mc.study(llama, rows, tmp_path, method="read")
-    torch.testing.assert_close(study.scores, read.scores[:2], atol=1e-3, rtol=0)
+    torch.testing.assert_close(study.scores, mc.concept_tree(llama, TEXT, PAIRS[:2], "read").scores, atol=1e-3, rtol=0)
     assert "ends the prompt" in study.skipped["reason"][0]
 
 
