@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .explorer.explore import explore
     from .flow.build import concept_flow
     from .flow.flow import ConceptFlow
+    from .flow.inputs import Text
     from .evidence.verdicts import verdicts
     from .discover.suggest import suggest_pairs
     from .evidence.additivity import additivity
@@ -65,6 +66,7 @@ __all__ = [
     "Spectrum",
     "Study",
     "Swap",
+    "Text",
     "ablate_heads",
     "additivity",
     "analogies",
@@ -115,6 +117,7 @@ _HOMES = {
     "Spectrum": "model.weights.spectra",
     "Study": "studies.result",
     "Swap": "base.swaps",
+    "Text": "flow.inputs",
     "ablate_heads": "heads.ablation",
     "additivity": "evidence.additivity",
     "analogies": "lenses.analogies",
