@@ -149,7 +149,10 @@ class Explorer(anywidget.AnyWidget):
     def _answer(self, submission: Mapping[str, Any]) -> None:
         """Progress, warnings and failures all go to the page: from a handler they would reach only Jupyter's log."""
 
-        def report(doing: str, fraction: float | None = None) -> None:
+        action = submission["action"]
+
+        def report(step: str = "", fraction: float | None = None) -> None:
+            doing = " · ".join(filter(None, [_DOING.get(action, "Running the model"), step.rstrip(".")]))
             self._progress = {"id": submission["id"], "doing": doing, "fraction": fraction}
 
         def attempt(work: Callable[[], None]) -> str:
@@ -159,9 +162,8 @@ class Explorer(anywidget.AnyWidget):
                 return _message(failure)
             return ""
 
-        action = submission["action"]
         if action != "select" and submission.get("method") != self.tree.method:
-            report(_DOING.get(action, "Running the model"))
+            report()
         with warnings.catch_warnings(record=True) as caught, reporting(report):
             error = attempt(lambda: carry_out(self._session, submission))
         with self.hold_sync():

@@ -42,6 +42,7 @@ def server(browser, tiny_folder, tmp_path_factory):
 @pytest.fixture
 def lab(server):
     """With the same kernel, and no outputs."""
+    (server.folder / "hold").unlink(missing_ok=True)
     server.command("notebook:clear-all-cell-outputs")
     return server
 

@@ -22,11 +22,10 @@ from mindcraft_tl.base.progress import progress_bar
 from mindcraft_tl.explorer import bench
 from mindcraft_tl.explorer.answers import as_typed, from_typed
 from mindcraft_tl.explorer.screen import key_of
-from mindcraft_tl.model.engine.labels import token_label, token_labels
-from mindcraft_tl.model.engine.read import read_attention
-from mindcraft_tl.model.engine.setup import Setup
+from mindcraft_tl.model import Setup, read_heads
 
 TEXT, PAIRS = "An old pilot flew to Rome now", "old/new pilot/goose Rome/Oslo"
+LAYER_2 = [(2, head) for head in range(4)]
 PANELS = ("tree", "branch", "flow", "attention", "closing")
 
 
@@ -134,7 +133,7 @@ def test_the_code_gives_all_that_is_on_screen(model, hooks):
     open_everything(explorer, "old/new")
     made = assert_code_gives_the_screen(explorer, model=model, fwd_hooks=hooks)
     assert made["flow"].effect == pytest.approx(explorer.tree.effects["old/new"], abs=1e-3)
-    expected = read_attention(Setup(model, fwd_hooks=hooks), explorer.tree.tokens[1], [2])[0]
+    expected = read_heads(Setup(model, fwd_hooks=hooks), explorer.tree.tokens[1], LAYER_2)
     torch.testing.assert_close(made["attention"][1].patterns, expected)
     assert not any(point.fwd_hooks for point in model.hook_dict.values())
 
@@ -150,7 +149,9 @@ def test_read_with_its_heads_and_the_components_at_each_word(llama):
     assert made["tree"].method == "read" and found('mc-readers">(.*?)</p>', page) == [made["readers"].summary()]
     cells = re.findall(r'title="head (\d)\.(\d): (.*?)"', re.search("mc-word-heads.*?>layer<", page, re.S)[0])
     for (layer, head, share), shares in zip(cells[-8:], flow.word_heads[-2:].flatten(0, 1), strict=True):
-        assert int(head) == shares.abs().argmax() and float(share) == pytest.approx(shares[int(head)], abs=1e-3), layer
+        assert int(head) == shares.abs().argmax() and float(share) == pytest.approx(
+            float(shares[int(head)]), abs=1e-3
+        ), layer
     assert found(">foil</span> <bdi>(.*?)<", page) == ["␣b and ␣c"] * 2 and "first choice: no" in page
 
 
@@ -219,7 +220,7 @@ def test_editing(model):
     assert not submit(explorer, "add", typed="flew/swam now/again[0]")
     for _ in range(2):
         assert not submit(explorer, "remove", pair="old/new", text="half ty")
-    assert explorer.tree.pairs == ["pilot/goose", "Rome/Oslo", "to/from", "flew/swam", "now/again[0]"]
+    assert explorer.tree.pairs == ["pilot/goose", "Rome/Oslo", "to/from[0]", "flew/swam", "now/again[0]"]
     for text, n_pairs in [("A pilot\nflew 'x' \"y\" \\ </pre>", 2), (TEXT, 5)]:
         submit(explorer, "text", text=text)
         assert (explorer.tree.text, len(explorer.tree.pairs)) == (text, n_pairs)
@@ -279,7 +280,7 @@ def test_progress_warnings_and_unforeseen_failures_reach_the_page(explorer, monk
     explorer.observe(lambda change: steps.append((change.new["doing"], change.new["fraction"])), "_progress")
     monkeypatch.setattr(bench, "concept_flow", fail)
     assert submit(explorer, "flow", pair="old/new") == "RuntimeError: out of memory"
-    assert steps[0] == ("Following the effect", None) and ("Patching", 0.75) in steps
+    assert steps[0] == ("Following the effect", None) and ("Following the effect · Patching", 0.75) in steps
     assert explorer._reply["warnings"] == ["running hot"]
 
 
@@ -344,7 +345,7 @@ def test_bad_arguments_raise(llama, tiny_folder, tmp_path):
 def test_patterns_are_those_of_plain_transformers(load_tiny, tiny_folder, name):
     model, prompt = load_tiny(name), (0, 40, 50, 60, 70, 80)
     expected = tiny.plain_model(tiny_folder(name))(torch.tensor([prompt]), output_attentions=True).attentions
-    torch.testing.assert_close(read_attention(Setup(model), prompt, [2])[0], expected[2][0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(read_heads(Setup(model), prompt, LAYER_2), expected[2][0], atol=1e-4, rtol=0)
 
 
 def test_a_layer_too_large_to_draw_shows_one_head(llama):
@@ -355,24 +356,27 @@ def test_a_layer_too_large_to_draw_shows_one_head(llama):
 
 @pytest.mark.parametrize("text", ["市长说，猫在睡觉。", "Привет 👩‍🔬 naïve", "ねこ が"])
 def test_labels_spell_the_text(gpt2, text):
-    labels = token_labels(Setup(gpt2), text)
+    setup = Setup(gpt2)
+    labels = setup.labels(*setup.tokens([text]))
     assert len(labels) == len(gpt2.to_tokens(text)[0]) and "�" not in "".join(labels)
     assert set(text) <= set("".join(labels))
-    spelled = "".join(token_label(gpt2, token) for token in gpt2.to_tokens(text)[0, 1:].tolist())
+    spelled = "".join(setup.label(token) for token in gpt2.to_tokens(text)[0, 1:].tolist())
     assert spelled.encode().decode("unicode_escape").encode("latin-1").decode() == text
 
 
 @pytest.mark.parametrize("method", ["paper", "stable"])
 def test_drivers_are_the_largest_terms_of_the_distance(gpt2, tree, method):
     tree = tree.rescore(method=method, tau=0.998)
-    found, texts = drivers(tree, 2), [tree.text, tree.swaps[2].apply(tree.text)]
-    paths = mc.concept_paths(gpt2, texts)[:, found.layer].double()
+    found, texts = tree.drivers(2), [tree.text, tree.swaps[2].apply(tree.text)]
+    paths = mc.concept_paths(gpt2, texts)[:, layer := int(found.layer[0])].double()
     if method == "paper":
         paths = paths * (paths.abs() >= paths.abs().sort().values[:, -10:-9])
     terms = (paths[0] / paths[0].norm() - paths[1] / paths[1].norm()) ** 2 / 2
-    assert found.layer == tree.branch_layers["soup/beer"]
-    assert float(terms.sum()) == pytest.approx(1 - float(tree.scores[2, found.layer]), abs=1e-5)
-    for driver, index in zip(found.largest[:4], terms.argsort(descending=True).tolist(), strict=False):
+    assert layer == tree.branch_layers["soup/beer"]
+    assert float(terms.sum()) == pytest.approx(1 - float(tree.scores[2, layer]), abs=1e-5)
+    for driver, index in zip(
+        found.fillna(0).head(4).itertuples(), terms.argsort(descending=True).tolist(), strict=False
+    ):
         assert driver.component == f"direction {index}"
         assert driver.share == pytest.approx(float(terms[index] / terms.sum()), abs=1e-3)
-        assert [driver.original or 0, driver.changed or 0] == pytest.approx(paths[:, index].tolist(), abs=1e-2)
+        assert [driver.text, driver.counterfactual] == pytest.approx(paths[:, index].tolist(), abs=1e-2)
