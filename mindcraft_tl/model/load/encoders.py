@@ -6,7 +6,6 @@
 __all__ = ['FILLER', 'JUDGE', 'BATCH', 'fill_blanks', 'Vocabulary', 'vocabulary', 'judge']
 
 # %% ../../../nbs/model/load/encoders.ipynb #a6f13c9b
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...base.progress import progress_bar
+from ...base.progress import announce, passing_bars, progress_bar
 from ..engine.matmul import quicker
 
 # %% ../../../nbs/model/load/encoders.ipynb #102a4618
@@ -46,10 +45,9 @@ def _announce_download() -> None:
         try_to_load_from_cache(name, "model.safetensors", revision=revision) for name, revision in (FILLER, JUDGE)
     )
     if not all(isinstance(path, str) for path in cached):
-        print(
+        announce(
             f"Downloading {FILLER[0]} and {JUDGE[0]} (830 MB, once) to suggest pairs. "
-            "To skip this, give the pairs yourself.",
-            file=sys.stderr,
+            "To skip this, give the pairs yourself."
         )
 
 # %% ../../../nbs/model/load/encoders.ipynb #5f3f4e8d
@@ -59,10 +57,10 @@ def _load(name: str, revision: str, task: str) -> tuple[Any, Any]:
 
     _announce_download()
     try:
-        with _without_load_report(), torch.device("cpu"):
+        with _without_load_report(), passing_bars() as bar, torch.device("cpu"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
             network = getattr(transformers, f"AutoModelFor{task}").from_pretrained(
-                name, revision=revision, use_safetensors=True, dtype=torch.float32
+                name, revision=revision, use_safetensors=True, dtype=torch.float32, tqdm_class=bar
             )
     except OSError as error:
         raise ValueError(

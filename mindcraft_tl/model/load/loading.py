@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ...base.progress import passing_bars
 from ...base.storage import PathLike
 from ..anatomy.adapters import adapter_names, check_in_memory
 from ..anatomy.architecture import Model
@@ -143,9 +144,10 @@ def load(
     """
     if isinstance(name, str | os.PathLike):
         source = Source(os.path.expanduser(name), revision, trust_remote_code)
-        return _from_files(
-            source, tokenizer, check_dtype(dtype), *place(device, device_map, max_memory, offload_folder)
-        )
+        precision = check_dtype(dtype)
+        where, placement = place(device, device_map, max_memory, offload_folder)
+        with passing_bars() as bar:
+            return _from_files(source, tokenizer, precision, where, placement | {"tqdm_class": bar})
     options = {
         "device_map": device_map,
         "max_memory": max_memory,
