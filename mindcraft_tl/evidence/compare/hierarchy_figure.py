@@ -90,7 +90,8 @@ def draw_hierarchies(
     named = len(first.words) <= MOST_WORDS
     labels, width = axis_labels(first.words, 20) if named else ([], 0)
     rows, columns = sheet.grid(len(hierarchies), most=2 if len(hierarchies) == 4 else 3, each=1.3 + width)
-    key = "A band is a split's 95 % interval." + ("" if named else f" Past {MOST_WORDS} words, none is named.")
+    key = "A band is a split's 95 % interval, and a bar at the right joins words that never part."
+    key += "" if named else f" Past {MOST_WORDS} words, none is named."
     height = 0.15 * len(labels) if named else 5
     page = sheet.page(columns * (2.3 + width), rows * (height + 0.9), rows_note([*notes, key]))
     shared = {sides for sides, each in followed.items() if each.by_all}

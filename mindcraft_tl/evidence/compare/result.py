@@ -53,7 +53,7 @@ class Compared(Result, Generic[R]):
 
     def summary(self) -> Prose:
         """What differs, in a few sentences, with the caveats that apply."""
-        return Prose(" ".join(map(printable, [*self._findings(), *self.caveats])))
+        return Prose(" ".join(map(printable, [*self._findings(), *self._resolution, *self.caveats])))
 
     def methods(self) -> Methods:
         """One paragraph for all the results, with BibTeX."""
@@ -63,6 +63,13 @@ class Compared(Result, Generic[R]):
     @property
     def same_depth(self) -> bool:
         return len({origin.n_layers for origin in self.origins.values()}) == 1
+
+    @property
+    def _resolution(self) -> list[str]:
+        name = min(self.origins, key=lambda name: self.origins[name].n_layers)
+        step = 1 / max(self.origins[name].n_layers - 1, 1)
+        note = f"One layer of {self._short[name]} is {step:.2f} of its depth, so a smaller difference means little."
+        return [] if self.same_depth else [note]
 
     @property
     def _short(self) -> dict[str, str]:
