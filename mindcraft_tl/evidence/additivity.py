@@ -22,8 +22,8 @@ from .check import TreeCheck
 from .propagation import NO_CHANGE, direction_cosine
 from ..model import Hooks, Model, read
 from ..show.canvas import Sheet, Target
-from ..show.charts import draw_curves
 from ..show.columns import LAYER, Column
+from ..show.curves import draw_curves
 from ..steering.directions import SPACES, check_space
 from ..trees.checks import call_code
 from ..trees.replay import replay

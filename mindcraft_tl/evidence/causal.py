@@ -20,8 +20,8 @@ from .check import TreeCheck, branching
 from .inseparable import layer_column
 from ..model import RESID_IN, Hooks, Model, Patch, Setup, measure_shares, predict
 from ..show.canvas import Sheet, Target
-from ..show.charts import draw_curves
 from ..show.columns import Column
+from ..show.curves import draw_curves
 from ..trees.build import regrow
 from ..trees.checks import Check, Doubt, call_code, listed
 from ..trees.methods import CAUSAL

@@ -24,8 +24,8 @@ from .inseparable import median_layer
 from ..model import Hooks, Model, Setup
 from ..show.canvas import Sheet, Target
 from ..show.captions import describe
-from ..show.charts import draw_curves
 from ..show.columns import LAYER, Column
+from ..show.curves import draw_curves
 from ..steering.contexts import fill_contexts, one_swap
 from ..steering.directions import SPACES, check_space
 from ..trees.checks import Check

@@ -21,8 +21,8 @@ from ..base.tokens import Tokens
 from .check import TreeCheck
 from ..model import PATTERN, RESID_IN, VALUE, Hooks, Model, read
 from ..show.canvas import Sheet, Target
-from ..show.charts import draw_curves
 from ..show.columns import LAYER, Column
+from ..show.curves import draw_curves
 from ..trees.checks import call_code
 from ..trees.replay import replay
 from ..trees.scores import cosine

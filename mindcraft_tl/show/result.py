@@ -33,9 +33,9 @@ class Result(ABC):
         """The model and settings, and how to read the numbers. They caption the figure and close the text."""
 
     @property
+    @abstractmethod
     def columns(self) -> Mapping[str, Column]:
         """What each column of each of its tables means."""
-        return {}
 
     def table(self) -> pd.DataFrame:
         """The table that is shown to a reader: `to_frame()`, or a shorter or sorted form of it."""
@@ -55,7 +55,8 @@ class Result(ABC):
         `table` is another of its tables, or some rows and columns of one. `digits` fixes the decimals. `unicode` keeps
         characters that only XeLaTeX and LuaLaTeX print.
         """
-        return latex_table(self, self._table() if table is None else table, caption, label, digits, unicode)
+        frame = self._table() if table is None else table
+        return latex_table(frame, self.columns, self.notes, caption, label, digits, unicode)
 
     def _table(self) -> pd.DataFrame:
         return self.to_frame()

@@ -22,8 +22,8 @@ from ..base.text import plural
 from ..base.tokens import Tokens
 from ..model import OUTPUT, Divergence, Hooks, Model, Patch, Setup, Trial, outputs_of, patch, read
 from ..show.canvas import Sheet, Target
-from ..show.charts import draw_curves
 from ..show.columns import Column
+from ..show.curves import draw_curves
 from ..show.result import Result
 from .contexts import Sides, read_sides, some_prompts
 from mindcraft_tl.steering.directions import (

@@ -40,8 +40,8 @@ from mindcraft_tl.model import (
 )
 from ..show.canvas import Sheet, Target
 from ..show.captions import describe
-from ..show.charts import draw_curves
 from ..show.columns import Column
+from ..show.curves import draw_curves
 from ..show.result import Result
 from .contexts import Sides, read_sides
 

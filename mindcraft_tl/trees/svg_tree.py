@@ -46,7 +46,7 @@ def prompt_markup(tree: Branches) -> Markup:
 MOST_PAIRS = 100
 
 _STYLE = Markup("""<style>
-.mc-tree { max-width: 860px; container-type: inline-size }
+.mc-tree { max-width: 860px; container-type: inline-size } body.mc .mc-tree { margin: 16px 0 4px }
 @container (max-width: 345px) { .mc-tree .mc-tick:nth-of-type(even) { visibility: hidden } }
 .mc-tree .mc-branch, .mc-tree .mc-axis { display: grid; grid-template-columns: minmax(0, 1fr) minmax(0, 1fr); gap: 14px;
   width: 100%; min-height: 26px; margin: 0; padding: 0; border: 0; border-radius: 4px; background: none; color: inherit;

@@ -1,5 +1,6 @@
 """Every result's table as LaTeX, really compiled, and the meaning of each of its columns."""
 
+import inspect
 import re
 import shutil
 import subprocess
@@ -9,10 +10,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import simulated
+from explained import assert_explained
 from typesetting import typeset
 
 import mindcraft_tl as mc
-from mindcraft_tl.show.columns import column_of
 from mindcraft_tl.show.latex import escape
 from mindcraft_tl.show.result import Result
 from mindcraft_tl.show.table import number, p_value, shown_columns
@@ -28,6 +29,11 @@ def results(tiny_folder, tmp_path_factory):
     """One of each kind."""
     model = mc.load(tiny_folder("llama"))
     tree, causal = (mc.concept_tree(model, TEXT, PAIRS, method=method) for method in ("paper", "causal"))
+    read = mc.concept_tree(model, "a $5 b", "$5/6%", method="read", answers=(" a", mc.Foil([" b", " c"])))
+    words = {"%": ["$5", "50%", "7"], "_": ["a_b", "cat", "dog"]}
+    hierarchy = mc.concept_hierarchy(model, ["a {} is", "the {} now"], words)
+    prompts = ["a $5 b", "c $5 d"], ["a 6% b", "c 6% d"]
+    flow = mc.concept_flow(model, *prompts, components="words")
     rows = [{"text": f"{n} red kites.", "word": "red", "replacement": "old", "group": "%_"[n % 2]} for n in range(24)]
     study = mc.study(model, rows, tmp_path_factory.mktemp("study"))
     direction, lens = mc.concept_direction(model, CONTEXTS, "red/old"), mc.lens(model, [(1, 0), (2, 3)])
@@ -41,29 +47,47 @@ def results(tiny_folder, tmp_path_factory):
         mc.sweep(tree, tau=[0.5, 0.99]),
         mc.steering_check(model, direction, ["our {} then"]),
         mc.probe_check(model, CONTEXTS, "red/old"),
-        mc.concept_hierarchy(model, "a {} now", ["$5", "50%", "a_b"]),
+        *(hierarchy, hierarchy.agreement(), hierarchy.coarse_before_fine(), read, read.readers(model, 0, layers=1)),
+        *(mc.compare({"a_1": each, "b%": each}) for each in (tree, flow, hierarchy)),
+        mc.stability(model, tree, prefixes=["So. "]).variants,
+        mc.steer(model, direction, ["a $5"], 1, [1], max_new_tokens=2),
+        mc.circuit_check(model, [(1, 0), (2, "mlp")], *prompts, n_random=1),
         mc.find_heads(model, n_token=4, n_concept=4, entities=["ox", "elk", "cat", "dog"]),
         mc.lens_tree(model, TEXT, PAIRS, {"a_b": lens}, tau=0.5),
         mc.analogies(model, questions, {"raw": None, "a_b": lens}, controls=1),
         lens.read(model, "a $5", top=1),
         mc.verdicts(model, tree, n=0),
-        mc.concept_flow(model, ["a $5 b", "c $5 d"], ["a 6% b", "c 6% d"], components=True),
+        flow,
     ]
 
 
+OTHER_TABLES = {  # with arguments that give other columns
+    "best": [{}, {"query_words": False}],
+    "component_frame": [{}, {"by_word": True}],
+    **dict.fromkeys(["agreement", "statistics", "summary", "differences"], [{}]),
+}
+
+
 def tables(result):
-    more = [name for name in ("best", "agreement", "statistics", "component_frame") if hasattr(result, name)]
-    own = result.summary() if isinstance(result, mc.Study) else result.to_frame()
-    return [own, *(getattr(result, name)() for name in more)]
+    found = [result.table(), getattr(result, "skipped", None)]
+    for name, calls in OTHER_TABLES.items():
+        if callable(member := getattr(result, name, None)):
+            found += [member(**arguments) for arguments in calls]
+    return [each for each in found if isinstance(each, pd.DataFrame)]
+
+
+def public_kinds(base=Result):
+    """The last of each line of subclasses in the package."""
+    kinds = [kind for kind in base.__subclasses__() if kind.__module__.startswith("mindcraft_tl")]
+    return {last for kind in kinds for last in public_kinds(kind) or [kind] if not inspect.isabstract(last)}
 
 
 def test_every_column_of_every_result_is_explained(results):
-    kinds = {kind for kind in Result.__subclasses__() if kind.__module__.startswith("mindcraft_tl")}
-    assert kinds == set(map(type, results))
-    frames = [(result, frame) for result in results for frame in tables(result)]
-    assert not [(type(r).__name__, name) for r, frame in frames for name in frame if not column_of(r, name)]
-    shown = [(type(result).__name__, column) for result, frame in frames for column in shown_columns(result, frame)]
-    assert not [(kind, column.heading) for kind, column in shown if column.dash == "no value"]
+    for name in mc.__all__:
+        getattr(mc, name)
+    assert not public_kinds() - set(map(type, results)), "Add one of each to `results`."
+    for result in results:
+        assert_explained(result, *tables(result))
 
 
 @pytest.mark.filterwarnings("ignore:pdfLaTeX cannot print")
@@ -113,8 +137,8 @@ def test_digits():
     ]
     assert [p_value(p) for p in (1e-300, 0.049996, 0.05004, 1.0)] == ["< 0.001", "0.049996", "0.050", "1.000"]
     frame = pd.DataFrame({"x": [12.3456, 0.5], "y": [0.012345, 0.002]})
-    assert [column.cells for column in shown_columns(None, frame)] == [["12.3", "0.5"], ["0.0123", "0.0020"]]
-    assert shown_columns(None, frame, digits=3)[0].cells == ["12.346", "0.500"]
+    assert [column.cells for column in shown_columns(frame, {})] == [["12.3", "0.5"], ["0.0123", "0.0020"]]
+    assert shown_columns(frame, {}, digits=3)[0].cells == ["12.346", "0.500"]
 
 
 def test_what_to_latex_refuses(results):
