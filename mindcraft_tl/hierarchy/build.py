@@ -53,15 +53,10 @@ def check_request(
     if kind and template is not None:
         raise ValueError("kind chooses among the built-in contexts, so it cannot go with a template. Give one of them.")
     contexts = () if template is None else check_contexts(template)
-    strip = all(" {}" in f" {each}" for each in contexts) or not _spaced(words)
-    given = check_count(read_words(words, strip=strip))
+    given = check_count(read_words(words, strip=all(" {}" in f" {each}" for each in contexts)))
     if len(contexts) > (most := 2 * MAX_DISTANCES // len(given.words) ** 2):
         raise ValueError(f"{len(given.words):,} words take at most {most} templates, not {len(contexts)}. Give fewer.")
     return contexts, replace(given, notes=(*given.notes, *article_notes(contexts, given.words)))
-
-
-def _spaced(words: WordsLike) -> bool:
-    return isinstance(words, list | tuple) and all(isinstance(word, str) and word[:1] == " " for word in words)
 
 # %% ../../nbs/hierarchy/build.ipynb #8e5a9c45
 def _tokens(setup: Setup, context: Prompt, words: Sequence[str]) -> list[Tokens]:

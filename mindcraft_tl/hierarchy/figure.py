@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context, rcParams
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
@@ -24,7 +25,7 @@ from ..show.canvas import MAX_NAMED, Page, Sheet, drawing, layer_axis
 from ..show.fonts import drawable, ems, points
 from ..show.labels import short_names
 from ..show.layout import Paragraph
-from ..show.palette import ground, ink, muted, pair_style
+from ..show.palette import COLOURS, ground, ink, muted, pair_style
 from ..show.prompt import prompt_paragraphs
 
 # %% ../../nbs/hierarchy/figure.ipynb #d4914dfe
@@ -73,7 +74,8 @@ class _Names:
 
     @cached_property
     def labels(self) -> dict[str, str]:
-        signs = {word: _SIGNS[pair_style(look)["marker"]] + " " for word, look in self.looks.items()}
+        many = max(self.looks.values(), default=0) >= len(COLOURS)
+        signs = {word: f"{_SIGNS[pair_style(look)['marker']] if many else '•'} " for word, look in self.looks.items()}
         short, bare = short_names(self.words, self.limit), "· " if self.grouped or signs else ""
         return {word: signs.get(word, bare) + drawable(short[word]) for word in self.words}
 
@@ -86,7 +88,7 @@ class _Names:
         return muted(0.75) if others or first is None else str(pair_style(first)["color"])
 
 # %% ../../nbs/hierarchy/figure.ipynb #4d8530b9
-TREE, TEXT = 33, 27  # ems across the tree, and across a group's words
+TREE, TEXT = 36, 27  # ems across the tree, and across a group's words
 
 
 class _Plan(_Names):
@@ -97,8 +99,9 @@ class _Plan(_Names):
     @cached_property
     def explained(self) -> list[int]:
         splits = [self.found.splits[number] for number in self.x if self.found.structure.found is not False]
-        least = 2 if len(self.words) > 8 else 1
-        chosen = [each for each in splits if all(each.tokens) and min(map(len, each.sides)) >= least]
+        side, both = (2, 5) if len(self.words) > 12 else (1, 2)
+        sizes = {each: list(map(len, each.sides)) for each in splits if all(each.tokens)}
+        chosen = [each for each, (a, b) in sizes.items() if each.number == self.top or (a >= side and a + b >= both)]
         return [each.number for each in chosen][: int(np.clip(len(self.words) // 4, 2, 9))]
 
     @cached_property
@@ -112,10 +115,12 @@ class _Plan(_Names):
 
     @cached_property
     def limits(self) -> tuple[float, float]:
-        """Of the axis. It begins a little before anything happens."""
-        depth = self.found.n_layers
-        starts = [(each.interval or [each.layer])[0] or 0 for each in map(self.found.splits.__getitem__, self.x)]
-        return max(min(starts, default=0) - 0.5 - max(depth / 12, 1), -0.9), depth - 0.5 + depth / 40
+        """Of the axis, which reaches a little beyond all that happens."""
+        splits, last = [self.found.splits[node] for node in self.rows.y if node >= 0], self.found.n_layers - 1
+        layers = [layer for each in splits for layer in (each.layer, *(each.interval or ())) if layer is not None]
+        low, high = (min(layers), max(layers)) if layers else (0, last)
+        spare = 0.6 + max(high - low, 4) / 10
+        return max(low - spare, -0.9), min(high + spare * (1 if self.grouped else 2), last + 0.9)
 
     @cached_property
     def margin(self) -> float:
@@ -135,7 +140,7 @@ def _draw_split(axes: Axes, plan: _Plan, number: int) -> None:
         axes.plot([x, x, reach], [y, level, level], solid_capstyle="butt", **style)
     if split.interval:
         low, high = (end - 0.4 if layer is None else layer for layer in split.interval)
-        band = {"color": ink(), "alpha": 0.13, "linewidth": 4, "solid_capstyle": "butt", "zorder": 1}
+        band = {"color": ink(), "alpha": 0.11, "linewidth": 3.2, "solid_capstyle": "butt", "zorder": 1}
         axes.plot([low - 0.4, high + 0.4], [y, y], gid=f"interval-{number}", **band)
     _draw_dot(axes, plan, number, x, y)
 
@@ -177,8 +182,8 @@ def _write_words(axes: Axes, plan: _Plan, size: float) -> None:
 def _write_tokens(axes: Axes, plan: _Plan, number: int, size: float, width: float) -> None:
     split, (start, end) = plan.found.splits[number], plan.limits
     room = width * (end - plan.x[number]) / (end - start) + max(plan.margin, 9) - 2
-    for tokens, sign, shift in zip(split.tokens, "↑↓", (0.8, -0.85), strict=True):
-        (names,) = flowed([drawable(name) for name in token_names(tokens)[:4]], lambda name: ems(name) + 0.7, room, 1)
+    for tokens, sign, shift in zip(token_names(split), "↑↓", (0.8, -0.85), strict=True):
+        (names,) = flowed([drawable(name) for name in tokens[:4]], lambda name: ems(name) + 0.7, room, 1)
         look = {"size": 0.9 * size, "color": muted(0.55 if split.weak else 0.8), "style": "italic", "gid": "tokens"}
         _write(axes, f"{sign} {', '.join(names)}", (plan.x[number], plan.rows.y[number]), (0.55, shift), **look)
 
@@ -186,7 +191,7 @@ def _write_tokens(axes: Axes, plan: _Plan, number: int, size: float, width: floa
 def _key(plan: _Plan) -> str:
     splits = [plan.found.splits[node] for node in plan.rows.y if node >= 0]
     marks = {
-        "Italics are the next tokens that a split moves most, for each side.": plan.explained,
+        "Italics are next tokens that a split moves most, for the side above and the side below.": plan.explained,
         "Bands are 95 % intervals over contexts.": len(plan.found.contexts) > 1 and plan.x,
         "A dashed split is weak.": any(each.weak and each.layer is not None for each in splits),
         "A wedge is a group whose own splits are not drawn.": any(
@@ -197,7 +202,7 @@ def _key(plan: _Plan) -> str:
     return " ".join(mark for mark, used in marks.items() if used)
 
 
-def _surround(page: Page, plan: _Plan) -> None:
+def _surround(page: Page, plan: _Plan, size: float) -> None:
     found, heading = plan.found, list[Paragraph]()
     if len(found.contexts) == 1:
         heading += prompt_paragraphs(found.contexts[0], most=400)
@@ -205,31 +210,34 @@ def _surround(page: Page, plan: _Plan) -> None:
         heading.append(Paragraph(f"No structure was found: {found.structure.reason}."))
     if heading:
         page.heading(heading)
-    names, used = looks_of(found)[1], sorted({plan.looks[word] for word in plan.words if word in plan.looks})
-    if used:
-        page.legend([Line2D([], [], linestyle="", **pair_style(look, 5)) for look in used], [names[n] for n in used])
+    if used := list(dict.fromkeys(plan.looks[word] for word in plan.words if word in plan.looks)):
+        names, handles = looks_of(found)[1], [Line2D([], [], linestyle="", **pair_style(look, 4)) for look in used]
+        with rc_context({"legend.fontsize": min(points(rcParams["legend.fontsize"]), size)}):
+            page.legend(handles, [names[look] for look in used])
 
 # %% ../../nbs/hierarchy/figure.ipynb #5f77bdcb
 @drawing
 def draw_hierarchy(sheet: Sheet, found: Measured, top: int = 0, tips: int | None = None) -> Figure:
     plan = _Plan(found, top, tips, sheet.characters(30, share=0.3))
     scale = 0.72 if plan.grouped else 0.9
-    size, inch, height = scale * points(), scale * 10 / 72, 1.32 * plan.rows.height
+    size, inch, height = scale * points(), scale * 10 / 72, 1.22 * plan.rows.height
     notes = "\n".join([_key(plan), *hierarchy_notes(found)])
     page = sheet.page((TREE + max(plan.margin, 9)) * inch, max(height * inch, 0.9) + 0.75, notes)
     axes = page.axes()
     layer_axis(axes, found.n_layers)
+    axes.grid(False)
     axes.set(xlim=plan.limits, ylim=(plan.rows.height + 0.3, -0.3), yticks=[])
+    axes.set_xlabel(f"layer (0 to {found.n_layers - 1})")
     axes.spines[["left", "top", "right"]].set_visible(False)
-    axes.set_axisbelow(True)
-    axes.grid(True, axis="x", color=muted(0.08))
-    stem = plan.x.get(top, plan.limits[1] if (layer := found.splits[top].layer) is None else layer)
+    for layer in range(0, found.n_layers, 2):
+        axes.axvspan(layer - 0.5, layer + 0.5, color=ink(), alpha=0.035, linewidth=0, zorder=0)
+    stem = plan.x.get(top, plan.limits[1] if (first := found.splits[top].layer) is None else first)
     axes.plot([plan.limits[0], stem], [plan.rows.y[top]] * 2, color=muted(0.75), linewidth=1.5, solid_capstyle="butt")
     for node in (node for node in plan.rows.y if node >= 0):
         (_draw_split if node in plan.x else _draw_group)(axes, plan, node)
     _write_words(axes, plan, size)
     for number in plan.explained:
         _write_tokens(axes, plan, number, size, min(TREE, max(72 * sheet.width / size - plan.margin - 8, 8)))
-    page.needs(axes, 14 * scale, 1.08 * scale * plan.rows.height)
-    _surround(page, plan)
+    page.needs(axes, 14 * scale, 1.1 * scale * plan.rows.height)
+    _surround(page, plan, size)
     return page.figure

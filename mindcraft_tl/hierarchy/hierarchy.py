@@ -85,7 +85,7 @@ class _Tabled(Measured, Result):
     def _table(self) -> pd.DataFrame:
         frame = pd.DataFrame(map(_row, self.splits))
         for side, name in enumerate(("first_tokens", "second_tokens") if self.labels else ()):
-            frame[name] = [", ".join(text.token_names(split.tokens[side])[:3]) for split in self.splits]
+            frame[name] = [", ".join(text.token_names(split)[side][:3]) for split in self.splits]
         return frame.astype(dict.fromkeys(frame.columns.intersection(["layer", "low", "high"]), "Int64"))
 
     def to_dict(self) -> dict[str, Any]:

@@ -59,6 +59,6 @@ def split_markup(found: Measured, split: Split) -> Markup:
     return _panel(
         split=split,
         where=layer_phrase(split) + support_phrase(split),
-        sides=zip(split.sides, map(token_names, split.tokens), strict=True),
+        sides=zip(split.sides, token_names(split), strict=True),
         curve=curve_markup(found, split),
     )

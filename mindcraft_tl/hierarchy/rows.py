@@ -39,7 +39,7 @@ def across(found: Measured, opened: Sequence[int]) -> dict[int, float]:
     longest = Counter[int]()
     for number, layer in layers.items():
         longest[layer] = max(longest[layer], steps[number])
-    spacing = {layer: min(found.n_layers / 50, 0.8 / max(count, 1)) for layer, count in longest.items()}
+    spacing = {layer: min(found.n_layers / 75, 0.7 / max(count, 1)) for layer, count in longest.items()}
     return {number: layer + (steps[number] - longest[layer] / 2) * spacing[layer] for number, layer in layers.items()}
 
 # %% ../../nbs/hierarchy/rows.ipynb #843c5091
@@ -57,7 +57,7 @@ def flowed(words: Sequence[str], width: Callable[[str], float], room: float, mos
     return lines
 
 # %% ../../nbs/hierarchy/rows.ipynb #5d88110d
-EXPLAINED, GAP = 2.3, 0.3  # lines across a split that has tokens, and between groups
+EXPLAINED, GAP = 2.4, 0.35  # lines across a split that has tokens, and between groups
 
 
 @dataclass

@@ -67,6 +67,10 @@ class Rule(ABC):
     @abstractmethod
     def sentences(self, median: float) -> Iterator[str]: ...
 
+    @property
+    def meaning(self) -> str:
+        return self.method.meaning
+
     def check(self, setup: Setup, pair: PromptPair) -> None:
         """Refuse a context that the method cannot use, before anything is measured."""
         self.method.encode(setup, [pair])
@@ -78,7 +82,7 @@ def first_above(curves: Float[Array, "*batch layer"], level: Array | float) -> I
     return np.where(above.any(-1), above.argmax(-1), curves.shape[-1])
 
 # %% ../../nbs/hierarchy/rules.ipynb #e0ae21db
-FRACTION, LEAST_TAU = 1 / 3, 1e-6
+FRACTION, LEAST_TAU = 0.25, 1e-6
 
 
 @dataclass(frozen=True)
@@ -120,11 +124,15 @@ class Reading(_ReadingSteps):
         if self.nats is not None and not 0 < self.nats < math.inf:
             raise ValueError(f"tau={self.nats} is out of range: τ is a distance in nats, above 0.")
 
+    @property
+    def meaning(self) -> str:
+        return "A split at layer l needs the rest of the prompt to read the words up to block l."
+
     def with_tau(self, tau: float | None) -> "Reading":
         return Reading(self.method, tau)
 
     def describe(self, median: float) -> str:
-        return f"method read, τ = {self.tau(median):.3g} nats" + " (⅓ of the median)" * (self.nats is None)
+        return f"method read, τ = {self.tau(median):.3g} nats" + " (¼ of the median)" * (self.nats is None)
 
     def sentences(self, median: float) -> Iterator[str]:
         yield (
@@ -132,7 +140,7 @@ class Reading(_ReadingSteps):
             "after l. The distance between two words at l is the sum of both KL divergences between the next-token "
             "distributions, averaged over the contexts."
         )
-        source = ", a third of the median distance at the last block" * (self.nats is None)
+        source = ", a quarter of the median distance at the last block" * (self.nats is None)
         yield (
             "The words were joined by Ward's linkage on the square root of their distance averaged over blocks. Each "
             f"split stands at the first block where the mean distance between its sides is above {self.tau(median):.3g}"

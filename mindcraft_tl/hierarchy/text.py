@@ -16,18 +16,23 @@ from .splits import WELL_SUPPORTED, Parting, Split, some_of
 from .structure import structure_sentences
 from ..show.citing import Methods, methods_section, model_phrase
 
-# %% ../../nbs/hierarchy/text.ipynb #2f11cf8d
-def token_names(tokens: Sequence[str]) -> list[str]:
+# %% ../../nbs/hierarchy/text.ipynb #d63b2fe2
+def _names(tokens: Sequence[str], side: Sequence[str]) -> list[str]:
     words = [token[1:] for token in tokens if token[:1] == " " and token[1:].isalpha()]
-    others = [token for token in tokens if token[:1] != " " or not token[1:].isalpha()]
-    return list(dict.fromkeys([*words, *(f"“{printable(token, 20)}”" for token in others)]))
+    others = [f"“{printable(token, 20)}”" for token in tokens if token[:1] != " " or not token[1:].isalpha()]
+    return list(dict.fromkeys([*sorted(words, key=lambda word: word.lower() in side), *others]))
+
+
+def token_names(split: Split) -> list[list[str]]:
+    """For each side."""
+    return list(map(_names, split.tokens, split.sides))
 
 # %% ../../nbs/hierarchy/text.ipynb #3ee841b1
 FEW_CONTEXTS = 6
 
 
 def hierarchy_notes(found: Measured) -> list[str]:
-    notes = [found.settings, found.scoring.meaning, *found.remarks]
+    notes = [found.settings, found.rule.meaning, *found.remarks]
     if len(found.contexts) == 1:
         notes.append("One context gives no intervals and no support.")
     elif len(found.contexts) < FEW_CONTEXTS:
@@ -56,10 +61,10 @@ def outline(found: Measured, tips: int = 60) -> Iterator[str]:
             continue
         split = found.splits[node]
         yield f"{lead}{layer_phrase(split)}{support_phrase(split)}"
-        branches = zip(found.growth.tree.children[node].tolist(), split.tokens, "├└", "│ ", strict=True)
+        branches = zip(found.growth.tree.children[node].tolist(), token_names(split), "├└", "│ ", strict=True)
         for child, tokens, fork, rail in reversed(list(branches)):
             meant = child >= 0 and tokens and found.structure.found is not False
-            meaning = f"[{', '.join(token_names(tokens)[:3])}] " if meant else ""
+            meaning = f"[{', '.join(tokens[:3])}] " if meant else ""
             waiting.append((child, f"{indent}{fork}─ {meaning}", f"{indent}{rail}  "))
 
 # %% ../../nbs/hierarchy/text.ipynb #8b1082d1
@@ -67,8 +72,8 @@ def _split_sentence(split: Split) -> str:
     ours, theirs = (f"“{some_of(side)}”" for side in split.sides)
     sentence = f"At {layer_phrase(split)}{support_phrase(split)}, {ours} parts from {theirs}"
     if all(split.tokens):
-        ours, theirs = (", ".join(token_names(side)[:3]) for side in split.tokens)
-        sentence += f": the model then predicts {ours} against {theirs}"
+        ours, theirs = (", ".join(side[:3]) for side in token_names(split))
+        sentence += f": the model then leans to “{ours}” against “{theirs}”"
     return f"{sentence}."
 
 

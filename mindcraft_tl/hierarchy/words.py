@@ -21,7 +21,7 @@ from ..base.decoding import read_text
 from ..base.storage import PathLike
 from ..base.tables import read_cells
 from ..base.text import in_words, printable
-from .word_files import Entry, entries_of
+from .word_files import Entry, entries_of, untitled
 
 Taxonomy: TypeAlias = dict[str, tuple[str, ...]]
 WordsLike: TypeAlias = Iterable[str] | Mapping[str, Any] | PathLike
@@ -54,7 +54,8 @@ def _dict_entries(given: Mapping[Any, Any], known: Iterable[str]) -> list[Entry]
     if words := set(known):
         return max(by_word, by_category, key=lambda entries: len(words & {str(word) for word, _ in entries}))
     paths = [path for _, path in by_word if path]
-    if len(set(paths)) < len(paths) or len({path[0] for path in paths}) <= len(paths) / 2 > 1:
+    starts = Counter(path[0] for path in paths)
+    if len(set(paths)) < len(paths) or (len(paths) > 2 and sum(uses == 1 for uses in starts.values()) < len(paths) / 2):
         return by_word
     if given and not any(map(_is_list, given.values())):
         key, value = next(iter(given.items()))
@@ -71,7 +72,7 @@ def _file_entries(path: PathLike, known: Iterable[str]) -> list[Entry]:
             f"There is no file {printable(str(path), 80)!r}. Give the name of one, or a list such as ['cat', 'dog']."
         )
     name, suffix = Path(path).name, Path(path).suffix.lower()
-    content: Any = read_text(path) if suffix in (".json", ".jsonl") else list(read_cells(path).values())
+    content: Any = read_text(path) if suffix in (".json", ".jsonl") else untitled(read_cells(path))
     try:
         if suffix == ".jsonl":
             return _entries([json.loads(line) for line in content.split("\n") if line.strip()], known)
@@ -83,12 +84,18 @@ def _file_entries(path: PathLike, known: Iterable[str]) -> list[Entry]:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"Cannot read {name}: {error}") from error
 
-# %% ../../nbs/hierarchy/words.ipynb #4ab9462f
+# %% ../../nbs/hierarchy/words.ipynb #e3021dc3
+def _is_wrapper(source: Mapping[Any, Any]) -> bool:
+    return list(source) == ["words"] and not isinstance(source["words"], str)
+
+
 def _entries(source: Any, known: Iterable[str]) -> list[Entry]:
     if isinstance(source, str | os.PathLike):
         return _file_entries(source, known)
     if isinstance(source, Mapping):
-        return _dict_entries(source["words"], known) if _is_wrapped(source) else _dict_entries(source, known)
+        return _entries(source["words"], known) if _is_wrapper(source) else _dict_entries(source, known)
+    if isinstance(source, pd.Series) and pd.api.types.is_string_dtype(source.index):
+        return list(_by_word(source.to_dict()))
     if isinstance(source, pd.DataFrame):
         cells = source.astype(object).fillna("").astype(str).to_numpy().tolist()
         return entries_of([list(map(str, source.columns)), *filter(any, cells)])
@@ -97,11 +104,9 @@ def _entries(source: Any, known: Iterable[str]) -> list[Entry]:
     listed = list(islice(source, MAX_ENTRIES))
     if listed and all(isinstance(each, Mapping) for each in listed):
         return _entries(pd.DataFrame(listed), known)
+    if listed and all(isinstance(each, tuple | list) for each in listed):
+        return entries_of([list(map(str, row)) for row in listed if row])
     return [(word, ()) for word in listed]
-
-
-def _is_wrapped(source: Mapping[Any, Any]) -> bool:
-    return list(source) == ["words"] and isinstance(source["words"], Mapping)
 
 # %% ../../nbs/hierarchy/words.ipynb #c3532ebc
 @dataclass(frozen=True)
@@ -109,6 +114,9 @@ class Words:
     words: tuple[str, ...]  # sorted, so that the order in which they came changes nothing
     categories: Taxonomy  # of those that have one
     notes: tuple[str, ...] = ()  # on what was tidied
+
+
+_UNSEEN = "\0\ufeff\u200b"
 
 
 def _tidy(entries: Iterable[Entry], strip: bool) -> Iterator[Entry]:
@@ -120,9 +128,9 @@ def _tidy(entries: Iterable[Entry], strip: bool) -> Iterator[Entry]:
             raise TypeError(f"{printable(repr(word), 60)} is not a word. Give strings, and numbers in quotes.")
         if len(word) > MAX_LENGTH:
             raise ValueError(f"{word[:30]!r}... has {len(word):,} characters; a word's limit is {MAX_LENGTH:,}.")
-        if word.strip():
+        if bare := word.strip().strip(_UNSEEN).strip():
             names = (spellings.setdefault(name.strip().casefold(), name.strip()) for name in path if name.strip())
-            yield str(word.strip() if strip else word), tuple(names)
+            yield str(word if word == f" {bare}" and not strip else bare), tuple(names)
 
 # %% ../../nbs/hierarchy/words.ipynb #e592055a
 def read_words(source: WordsLike, *, known: Iterable[str] = (), strip: bool = True) -> Words:

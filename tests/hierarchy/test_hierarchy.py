@@ -85,7 +85,7 @@ def test_blocks_of_words_and_a_pool_on_disk_change_nothing(tiny_folder, name, mo
 def test_each_split_stands_where_its_sides_pass_tau(found, tau):
     found, places = found.rescore(tau=tau), {word: index for index, word in enumerate(found.words)}
     final = found.distances[-1].numpy()[np.triu_indices(len(WORDS), 1)]
-    assert found.tau == pytest.approx(tau or np.median(final) / 3)
+    assert found.tau == pytest.approx(tau or np.median(final) / 4)
     own = {}
     for split in found.splits:
         a, b = ([places[word] for word in side] for side in split.sides)

@@ -1,0 +1,128 @@
+"""Figures, files, exports, the report and the widget."""
+
+import re
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+
+import pytest
+from browsing import jupyter_lab
+from matplotlib import style
+from matplotlib.figure import Figure
+from pictures import assert_legible, by_gid
+from planted_words import everyday, planted
+from scipy.cluster.hierarchy import cophenet, is_monotonic, is_valid_linkage
+
+import mindcraft_tl as mc
+from mindcraft_tl.hierarchy.text import token_names
+
+AWKWARD = ["$x$", "<img src=x onerror=alert(1)>", "it's", "a,b", "(c)", "d:1", "e_f", "</script>"]
+
+
+def written(figure):
+    return sorted(text.get_text()[2:] for text in by_gid(figure, "word"))
+
+
+def test_the_figure_shows_each_split_at_its_layer_with_its_meaning():
+    found = everyday()
+    figure = found.plot()
+    texts = assert_legible(figure)
+    assert written(figure) == list(found.words)
+    for split in (split for split in found.splits if split.layer is not None):
+        (dot,) = by_gid(figure, f"split-{split.number}")
+        assert round(dot.get_xdata()[0]) == split.layer
+        assert (dot.get_markerfacecolor() == "#ffffff") == split.weak
+    for sign, tokens in zip("↑↓", token_names(found.splits[0]), strict=True):
+        assert any(text.startswith(f"{sign} {tokens[0]}") for text in texts)
+    colours = {(found.categories[text.get_text()[2:]], text.get_color()) for text in by_gid(figure, "word")}
+    assert len(colours) == len({colour for _, colour in colours}) == len(set(found.categories.values()))
+
+
+def test_200_words_fit_a_page():
+    found = planted([f"word {number}" for number in range(200)])
+    figure = found.plot()
+    assert_legible(figure)
+    assert written(figure) == list(found.words) and figure.get_figheight() < 11
+    assert min(text.get_fontsize() for text in by_gid(figure, "word")) >= 7
+
+
+def test_a_subtree_on_the_users_axes_in_the_dark():
+    found = everyday()
+    with style.context("dark_background"):
+        figure = found.plot(ax=Figure(figsize=(3.4, 4)).subplots(), split=found.splits[1], caption=False)
+        assert_legible(figure)
+    assert written(figure) == sorted(sum(found.splits[1].sides, ()))
+
+
+def test_noise_says_so_in_its_figure():
+    figure = planted(AWKWARD, sizes=(0, 0, 0)).plot()
+    assert any(text.startswith("No structure was found") for text in assert_legible(figure))
+    assert not by_gid(figure, "tokens")
+
+
+def test_a_file_gives_the_same_hierarchy(tmp_path):
+    found = everyday().rescore(tau=1.5)
+    found.save(tmp_path / "copy.mchier")
+    assert mc.ConceptHierarchy.load(tmp_path / "copy.mchier").to_dict() == found.to_dict()
+    replace(found, words=found.words[1:]).save(tmp_path / "odd.mchier")
+    with pytest.raises(ValueError, match="does not fit its words"):
+        mc.ConceptHierarchy.load(tmp_path / "odd.mchier")
+
+
+def test_the_first_version_of_the_file():
+    found = mc.ConceptHierarchy.load(Path(__file__).parents[1] / "files/hierarchy-v1.mchier")
+    expected = [("cat, dog | elm, oak", 2, (2, 3)), ("elm | oak", 6, (2, 7))]
+    assert [(split.name, split.layer, split.interval) for split in found.splits[:2]] == expected
+    assert found.rescore(tau=1).splits[0].layer > found.splits[0].layer and found.splits[0].tokens[0]
+
+
+def newick_depths(text):
+    """For each two leaves, how deep their last shared node lies."""
+    stack, depths = [[]], {}
+    for mark, quoted, plain, length in re.findall(r"([()])|'((?:[^']|'')*)'|([^(),:;']+)|:(\d+)", text):
+        if mark == "(":
+            stack.append([])
+        elif mark == ")":
+            groups = stack.pop()
+            depths |= {frozenset((a, b)): 0 for x, y in combinations(groups, 2) for a in x for b in y}
+            stack[-1].append({word for group in groups for word in group})
+        elif length:
+            depths |= {two: depth + int(length) for two, depth in depths.items() if two <= stack[-1][-1]}
+        else:
+            stack[-1].append({plain or quoted.replace("''", "'")})
+    return depths
+
+
+def test_newick_and_scipy_get_the_same_tree():
+    for found in (everyday(), planted(AWKWARD)):
+        layers = {two: found.n_layers if layer is None else layer for two, layer in found.split_layers.items()}
+        assert newick_depths(found.to_newick()) == {frozenset(two): layer for two, layer in layers.items()}
+        assert is_valid_linkage(joins := found.to_linkage()) and is_monotonic(joins)
+        assert (found.n_layers - cophenet(joins)).tolist() == list(layers.values())
+
+
+def test_the_report_keeps_words_as_text(tmp_path):
+    planted(AWKWARD).report(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;img src=x" in page and "<img src=x" not in page and "</script>" not in page
+    assert "Coarse before fine" in page and "Ward&#39;s linkage" in page
+
+
+def test_clicking_a_split(browser, tmp_path):
+    from playwright.sync_api import expect
+
+    found = everyday()
+    replace(found, words=(AWKWARD[1], *found.words[1:])).save(tmp_path / "h.mchier")
+    with jupyter_lab(browser, tmp_path, viewport={"width": 800, "height": 900}) as lab:
+        cell = lab.start("import mindcraft_tl as mc\nview = mc.ConceptHierarchy.load('h.mchier').explore()\nview")
+        panel = cell.locator(".mc-split")
+        cell.get_by_role("button", name="Split 1", exact=True).click()
+        expect(panel).to_contain_text(f"Split 1: layer {found.splits[1].layer}")
+        expect(panel).to_contain_text(", ".join(token_names(found.splits[1])[0]))
+        expect(panel.locator("h4")).to_be_in_viewport()
+        assert len(panel.locator(".mc-curve").get_attribute("points").split()) == found.n_layers
+        assert lab.python("view.split.number") == 1
+        with lab.busy():
+            cell.get_by_role("button", name="Split 0", exact=True).press("Enter")
+            expect(panel).to_contain_text(AWKWARD[1])
+        assert not lab.outside_requests and not panel.locator("img").count()
