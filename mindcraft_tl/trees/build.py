@@ -160,6 +160,3 @@ def concept_tree(
     swaps = parse_pairs(pairs)
     check_size(setup, prompt, swaps)
     return grow_tree(setup, prompt, swaps, chosen, answers_by_pair(answers, swaps, chosen), k)
-
-# %% ../../nbs/trees/build.ipynb #3171d13e
-import mindcraft_tl.trees.traces  # noqa  SHIM
