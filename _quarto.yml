@@ -36,6 +36,10 @@ website:
           - docs/guide.md
           - nbs/tutorials/explore.ipynb
           - docs/explorer.md
+      - section: How does it group words?
+        contents:
+          - nbs/tutorials/taxonomy.ipynb
+          - docs/hierarchy.md
       - section: Where do these differ?
         contents:
           - nbs/tutorials/scenarios.ipynb

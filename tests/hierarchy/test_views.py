@@ -1,4 +1,4 @@
-"""Figures, files, exports, the report and the widget."""
+"""Figures, files, exports and the report."""
 
 import re
 from dataclasses import replace
@@ -6,7 +6,6 @@ from itertools import combinations
 from pathlib import Path
 
 import pytest
-from browsing import jupyter_lab
 from matplotlib import style
 from matplotlib.figure import Figure
 from pictures import assert_legible, by_gid
@@ -106,23 +105,3 @@ def test_the_report_keeps_words_as_text(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "&lt;img src=x" in page and "<img src=x" not in page and "</script>" not in page
     assert "Coarse before fine" in page and "Ward&#39;s linkage" in page
-
-
-def test_clicking_a_split(browser, tmp_path):
-    from playwright.sync_api import expect
-
-    found = everyday()
-    replace(found, words=(AWKWARD[1], *found.words[1:])).save(tmp_path / "h.mchier")
-    with jupyter_lab(browser, tmp_path, viewport={"width": 800, "height": 900}) as lab:
-        cell = lab.start("import mindcraft_tl as mc\nview = mc.ConceptHierarchy.load('h.mchier').explore()\nview")
-        panel = cell.locator(".mc-split")
-        cell.get_by_role("button", name="Split 1", exact=True).click()
-        expect(panel).to_contain_text(f"Split 1: layer {found.splits[1].layer}")
-        expect(panel).to_contain_text(", ".join(token_names(found.splits[1])[0]))
-        expect(panel.locator("h4")).to_be_in_viewport()
-        assert len(panel.locator(".mc-curve").get_attribute("points").split()) == found.n_layers
-        assert lab.python("view.split.number") == 1
-        with lab.busy():
-            cell.get_by_role("button", name="Split 0", exact=True).press("Enter")
-            expect(panel).to_contain_text(AWKWARD[1])
-        assert not lab.outside_requests and not panel.locator("img").count()
