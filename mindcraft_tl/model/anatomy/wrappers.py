@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['wrappers_among', 'settings_of']
 
-# %% ../../../nbs/model/anatomy/wrappers.ipynb #465c1651
+# %% ../../../nbs/model/anatomy/wrappers.ipynb #f3058e72
+import dis
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import lru_cache, partial
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +24,10 @@ _LIBRARIES |= {"bitsandbytes", "mindcraft_tl"}
 def _users_function(function: Any) -> FunctionType | None:
     while function is not None:
         function = getattr(function, "__func__", function)
-        if isinstance(function, FunctionType) and function.__globals__["__name__"].split(".")[0] not in _LIBRARIES:
+        if (
+            isinstance(function, FunctionType)
+            and function.__globals__.get("__name__", "").split(".")[0] not in _LIBRARIES
+        ):
             return function
         function = function.func if isinstance(function, partial) else getattr(function, "__wrapped__", None)
     return None
@@ -56,12 +60,13 @@ def _settings_in(value: object, depth: int = 3) -> Iterator[object]:
 # %% ../../../nbs/model/anatomy/wrappers.ipynb #1da4d419
 def settings_of(module: Module, function: FunctionType) -> list[object]:
     """What the wrapper holds, and what its function takes from around it."""
-    own = [value for name, value in vars(module).items() if name not in vars(Module())]
+    usual = vars(Module())
+    own = [value for name, value in vars(module).items() if name not in usual]
     forward = vars(module).get("forward")
     bound = [forward.args, forward.keywords] if isinstance(forward, partial) else []
-    closed_over = [cell.cell_contents for cell in function.__closure__ or ()]
-    names = function.__code__.co_names
-    around = [function.__globals__.get(name) for name in names if not hasattr(module, name)]
+    closed_over = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+    names = [step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL"]
+    around = [function.__globals__.get(name) for name in names]
     reached = [*own, *bound, *closed_over, *around, function.__defaults__, function.__kwdefaults__]
     constants = [each for each in function.__code__.co_consts if isinstance(each, float)]
     buffers = [each for each in module._buffers.values() if each is not None and not each.is_meta]

@@ -30,7 +30,7 @@ def test_an_edit_of_one_row_head_or_entry_of_a_vector_is_seen_and_named(load_tin
     for part, edited in [
         ("final norm", next(model.ln_final.parameters()).data[47]),
         ("embedding", model.W_E.data[200]),
-        ("position embedding", model.W_pos.data[:, 40]),
+        ("position embedding", next(model.pos_embed.parameters()).data[:, 40]),
         ("blocks", model.blocks[2].attn.W_O.data[3]),
         ("blocks", model.blocks[2].attn.W_V.data[3]),
         ("blocks", model.blocks[3].mlp.W_out.data[150]),
