@@ -17,7 +17,8 @@ from torch import Tensor
 
 from ...base.tokens import Tokens
 from ..anatomy.architecture import Model
-from .outputs import Outputs, directions, require_finite
+from .outputs import Outputs, require_finite
+from .unembedding import directions
 
 # %% ../../../nbs/model/engine/metrics.ipynb #369f8784
 class Metric(ABC):
