@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..base.checks import whole_number
 from ..base.text import printable
-from ..heads.sets import ScoredHeads, check_heads
+from ..heads.sets import ScoredHeads, check_source
 from ..model import Setup, component_layers
 
 # %% ../../nbs/circuits/parts.ipynb #56abd149
@@ -53,8 +53,8 @@ MAX_PARTS = 100_000
 
 
 def check_parts(setup: Setup, parts: Any) -> list[Component]:
-    if isinstance(parts, ScoredHeads) and all(len(part) == 2 and part[1] != "mlp" for part in parts):
-        check_heads(setup.model, parts)
+    if isinstance(parts, ScoredHeads):
+        check_source(setup, parts)
     if isinstance(parts, str) or not isinstance(parts, Iterable):
         raise TypeError(f"parts is a flow, or a list such as [(5, 1), (0, 'mlp')], not {printable(repr(parts), 60)}.")
     listed = list(islice(parts.tolist() if hasattr(parts, "tolist") else parts, MAX_PARTS + 1))

@@ -96,12 +96,13 @@ def _outcomes(
     with progress_bar("Scoring analogies", len(lenses) * len(tasks), "task") as bar:
         for name, chosen in lenses.items():
             draws = [chosen, *controls_for(setup, chosen, seed, controls, made)]
-            about = (chosen.name, len(chosen.heads), chosen.rank) if chosen else (None, None, None)
+            family, n_heads, rank = (chosen.name, len(chosen.heads), chosen.rank) if chosen else (None, None, None)
             for (task, (indices, clusters)), layers in zip(numbered.items(), states, strict=True):
                 correct = [
                     torch.stack([answered(through(x, each), indices) for x in layers.unbind(1)], 1) for each in draws
                 ]
-                outcomes[task].append(Outcome(task, name, *about, len(layers), clusters, torch.stack(correct)))
+                outcome = Outcome(task, name, family, n_heads, rank, len(layers), clusters, torch.stack(correct))
+                outcomes[task].append(outcome)
                 bar.update()
     return tuple(each for task in tasks for each in outcomes[task])
 

@@ -111,7 +111,7 @@ def _layer_hooks(setup: Setup, layer: int, edit: HeadEdit, late: bool, tokens: C
 # %% ../../../nbs/model/engine/head_hooks.ipynb #08934f1b
 def editing_heads(setup: Setup, prompt: Tokens, edits: Mapping[int, HeadEdit], with_tokens: bool = False) -> list[Hook]:
     """Hooks that put each layer's `hook_z` through its edit. `prompt` is any that the model can run."""
-    late, noted = _late_patterns(setup, prompt, list(edits)), dict[int, Tensor]()
+    late, noted = _late_patterns(setup, prompt, list(edits)), dict[int, Any]()
     bridged = is_bridge(setup.model)
 
     def tokens(layer: int) -> Any:
