@@ -170,7 +170,7 @@ def plain_distances(hf, tokenizer, context, words, bos):
 
 
 def some_contexts(count):
-    return [CONTEXTS["noun"][int(len(CONTEXTS["noun"]) * (step + 0.5) / count)] for step in range(count)]
+    return [CONTEXTS["noun"][len(CONTEXTS["noun"]) * step // count] for step in range(count)]
 
 
 def speed(options):

@@ -24,7 +24,7 @@ HELD = 500_000_000  # bytes
 
 
 def divergences(factors: Callable[[int], tuple[Tensor, Tensor]], sizes: Sequence[int]) -> Float[Tensor, "word word"]:
-    """`factors` gives `a` and `b` for one of the blocks of words, which have these `sizes`."""
+    """`factors` gives `a` and `b` for one of the blocks of words, which have these `sizes`. `b` is changed."""
     rows = [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
     products, done = torch.empty(sum(sizes), sum(sizes), dtype=torch.float64, device="cpu"), 0
     origin = None
@@ -33,7 +33,7 @@ def divergences(factors: Callable[[int], tuple[Tensor, Tensor]], sizes: Sequence
         for block in range(done, len(rows)):
             a, b = factors(block)
             origin = b[0].clone() if origin is None else origin
-            b = b - origin  # which changes no distance, and leaves less to round
+            b -= origin  # which changes no distance, and leaves less to round
             products[rows[block], rows[block]] = a @ b.T
             for other, (c, d) in held.items():
                 products[rows[block], rows[other]], products[rows[other], rows[block]] = a @ d.T, c @ b.T
@@ -52,13 +52,13 @@ def _compared(blocks: Sequence[Outputs], narrow: bool, notice: Callable[[Tensor]
         if block not in noticed:
             noticed.add(block)
             notice(chances)
-        return a, b
+        return a, b.clone() if narrow else b
 
     with torch.autocast("cpu", enabled=False):
         return divergences(factors, [len(block.rows) for block in blocks])
 
 # %% ../../nbs/hierarchy/distances.ipynb #70452b9f
-BLOCK = 12_000_000  # logits at once
+BLOCK = 6_000_000  # logits at once
 
 
 def cut_distances(

@@ -126,7 +126,7 @@ class Reading(_ReadingSteps):
 
     @property
     def meaning(self) -> str:
-        return "A split at layer l needs the rest of the prompt to read the words up to block l."
+        return "At layer l, the rest of the prompt may read each word in blocks 0 to l alone."
 
     def with_tau(self, tau: float | None) -> "Reading":
         return Reading(self.method, tau)

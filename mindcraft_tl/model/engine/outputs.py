@@ -23,7 +23,7 @@ from .unembedding import directions, unembed, unembedding_of
 
 # %% ../../../nbs/model/engine/outputs.ipynb #6023b3e6
 def require_finite(activation: Tensor, name: str) -> Tensor:
-    if not activation.isfinite().all():
+    if not (activation.sum().isfinite() or activation.isfinite().all()):  # the sum is far quicker, but may overflow
         raise ValueError(f"{name} holds NaN or infinity. Check your hooks, or use float32 or bfloat16 for float16.")
     return activation
 
