@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from .lenses.tree import LensTree, lens_tree
     from .model.load.loading import load
     from .model.weights.spectra import Spectrum, value_spectrum
+    from .checkpoints.result import Series
+    from .checkpoints.runner import series
     from .studies.result import Study
     from .studies.runner import study
     from .trees.build import concept_tree
@@ -63,6 +65,7 @@ __all__ = [
     "LensTable",
     "LensTree",
     "Method",
+    "Series",
     "Spectrum",
     "Study",
     "Swap",
@@ -92,6 +95,7 @@ __all__ = [
     "probe_check",
     "propagation",
     "scan_heads",
+    "series",
     "sharpness",
     "stability",
     "steer",
@@ -114,6 +118,7 @@ _HOMES = {
     "LensTable": "lenses.table",
     "LensTree": "lenses.tree",
     "Method": "trees.methods",
+    "Series": "checkpoints.result",
     "Spectrum": "model.weights.spectra",
     "Study": "studies.result",
     "Swap": "base.swaps",
@@ -144,6 +149,7 @@ _HOMES = {
     "probe_check": "evidence.probe",
     "propagation": "evidence.propagation",
     "scan_heads": "heads.scan",
+    "series": "checkpoints.runner",
     "sharpness": "evidence.relations",
     "stability": "evidence.stability",
     "steer": "steering.steer",

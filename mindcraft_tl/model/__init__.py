@@ -10,10 +10,11 @@ __all__ = ['cut', 'check_cuttable', 'measure_reading', 'reading_heads', 'swapped
            'Written', 'check_positions', 'editing_at', 'generate', 'score', 'Setup', 'Shape', 'Spectrum',
            'TEMPLATE_DAY', 'VALUE', 'attention_layers', 'bos_token', 'check_hooks', 'check_model', 'check_readable',
            'check_site', 'continuation', 'decode_states', 'editing_heads', 'fill_blanks', 'hook_name', 'is_templated',
-           'judge', 'layer_spectra', 'load_model', 'mean_embedding', 'name_weights', 'other_weights', 'outputs_of',
-           'ov_sum', 'predict', 'provenance', 'read', 'read_heads', 'read_whole', 'require_finite', 'require_heads',
-           'sees_only_input', 'shape_of', 'starts_with_bos', 'token_label', 'token_labels', 'token_strings', 'tokenize',
-           'vocabulary', 'warn_if_processed', 'weights_checksum']
+           'judge', 'layer_spectra', 'load_model', 'same_vocabulary', 'saved_tokenizer', 'mean_embedding',
+           'name_weights', 'other_weights', 'outputs_of', 'ov_sum', 'predict', 'provenance', 'read', 'read_heads',
+           'read_whole', 'require_finite', 'require_heads', 'sees_only_input', 'shape_of', 'starts_with_bos',
+           'token_label', 'token_labels', 'token_strings', 'tokenize', 'vocabulary', 'warn_if_processed',
+           'weights_checksum']
 
 # %% ../../nbs/model/index.ipynb #5074627d
 from .anatomy.architecture import Model, Shape, attention_layers, check_model, shape_of
@@ -46,6 +47,7 @@ from .engine.shares import check_patchable, component_layers, measure_shares
 from .engine.trial import Patch, Trial
 from .load.encoders import fill_blanks, judge, vocabulary
 from .load.loading import load as load_model
+from .load.tokenizers import same_vocabulary, saved_tokenizer
 from .text.chat import TEMPLATE_DAY, is_templated
 from .text.prompts import continuation, starts_with_bos, token_strings, tokenize
 from .text.tokenizer import bos_token
@@ -114,6 +116,8 @@ _all_ = [
     "judge",
     "layer_spectra",
     "load_model",
+    "same_vocabulary",
+    "saved_tokenizer",
     "mean_embedding",
     "name_weights",
     "other_weights",

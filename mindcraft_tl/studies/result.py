@@ -21,6 +21,7 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from ..base.invisible import invisible_note
 from ..base.records import Provenance, Run
 from ..base.storage import PathLike, check_destination, write_atomically
 from ..base.text import in_words, plural
@@ -185,6 +186,10 @@ class Noted(Changeable):
     def _answered(self) -> int:
         return int(self._frame["answer"].notna().sum()) if self.scoring.takes_answers else 0
 
+    @cached_property
+    def _invisible(self) -> str | None:
+        return invisible_note(pd.concat([self._frame["text"], self._frame["counterfactual"]]))
+
     def _metric_notes(self) -> list[str]:
         if not self.scoring.takes_answers:
             return []
@@ -205,6 +210,7 @@ class Noted(Changeable):
             (len(self.skipped), f"{plural(len(self.skipped), 'unusable row')} left out."),
             (len(self.unusable_groups), lost_groups([quoted[name] for name in self.unusable_groups] or [""])),
             (trivial, f"In {plural(trivial, 'pair')} the texts end in different tokens, so they differ from layer 0."),
+            (bool(self._invisible), str(self._invisible)),
         ]
         recorded = ["branch_layer", *filter(self._manifest.stored, self.scoring.dtypes)]
         measured = self._frame[recorded].reindex(columns=["branch_layer", *self.scoring.dtypes])

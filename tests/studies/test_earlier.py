@@ -99,3 +99,10 @@ def test_version_2_goes_on_with_its_own_question(gpt2, copy):
     assert list(frame.effect) == pytest.approx([5.8224, 0.3749, 0.1937, 8.4240, 1.3241, 4.1722, 0.4753], abs=2e-3)
     assert list(frame.branch_layer) == [9, 9, 9, 10, 7, 10, 9] and not frame.solved[4]
     assert set(frame.predicted) == {"mine"} and "Two metrics are pooled" in repr(study)
+
+
+def test_a_default_that_has_changed_does_not_change_the_study(gpt2, copy, monkeypatch):
+    monkeypatch.setattr(gpt2.cfg, "default_prepend_bos", False)
+    with pytest.warns(UserWarning, match="as it was begun, with {'prepend_bos': True"):
+        study = mc.study(gpt2, FILES / "endings.csv", copy("study-v2-endings"), **ENDINGS)
+    assert study.scores[2:, 6].tolist() == pytest.approx([0.9138, 0.9877], abs=2e-4)

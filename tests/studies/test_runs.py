@@ -79,12 +79,13 @@ def test_hooks_and_chat_act_as_in_a_tree(model, tmp_path):
 
 
 def test_no_row_vanishes(llama, tmp_path):
-    texts = [("a cat", "a dog"), ("a" * 300, "b"), ("a cat.", "a dog."), (None, "x")]
+    texts = [("a cat", "a dog"), ("a" * 300, "b"), ("a\u00a0cat.", "a dog."), (None, "x")]
     rows = pd.DataFrame(texts, columns=["text", "counterfactual"]).assign(branch_layer=[7, 8, 9, 10])
     study = mc.study(llama, rows, tmp_path)
     assert list(study.skipped.row) == [2, 4] and "context window" in study.skipped.reason[0]
     assert pd.read_parquet(tmp_path)[["ends_differ", "input_branch_layer"]].values.tolist() == [[True, 7], [False, 9]]
     assert "2 unusable rows" in repr(study) and "In 1 pair the texts end in different tokens" in repr(study)
+    assert "no-break space" in repr(study)
 
 
 def test_suggested_pairs(llama, tmp_path):

@@ -217,7 +217,7 @@ def test_studies_that_are_read_before_and_after_a_block_are_aligned(llama, tmp_p
     assert compared.to_frame().difference[0] == 0 and "1 is taken off" in repr(compared)
 
 
-LONG = "Occupational stereotype probes, second round, {} domain, {} voice, reviewed by two raters, held-out evaluation split"
+LONG = "Occupational stereotype probes, second round, {} domain, {} voice, reviewed by two raters, held-out split"
 
 
 @pytest.mark.parametrize(

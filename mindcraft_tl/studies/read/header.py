@@ -36,8 +36,8 @@ def recognise(names: Sequence[str], reader: Reader) -> Header:
         return Header(LIKELY, reader, RowFormat((), partial(two_replies, lead, replies)), replies)
     if texts:
         found = dict(zip(ROLES, texts, strict=False))
-        if "group" not in by_key:
-            found |= {"group": group for sign, group in reader.synonyms.groups if {sign, group} <= by_key.keys()}
+        groups = [group for sign, group in reader.synonyms.groups if {sign, group} <= by_key.keys()]
+        found |= {"group": groups[0]} if groups and "group" not in by_key else {}
     elif lone := [by_key[key] for key in reader.synonyms.lone_texts if key in by_key]:
         found = {"text": lone[0]}
     else:

@@ -143,7 +143,8 @@ class AnswerReader(PromptReader):
     def likely_answers(self, cells: Cells, names: Sequence[str]) -> dict[str, Any]:
         """Those that the user has not named. Each row has its own: one may give a foil, and the next an answer."""
         filled = [name for name, value in cells.all.items() if plain(value) not in (None, "", [])]
-        found = _answer_columns(tuple(filled), tuple(self.columns.items()))
+        named = tuple(self.columns.items())
+        found = _answer_columns(tuple(filled), named) or _answer_columns(tuple(names), named)
         return {role: self.answer(cells, name) for role, name in found.items()}
 
     def finished(self, cells: Cells, prompts: tuple[Prompt, Prompt], answer: AnswerCell) -> tuple[Prompt, Prompt]:

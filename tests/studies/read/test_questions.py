@@ -48,6 +48,10 @@ def test_each_row_has_its_own_answers_however_late_they_begin():
     assert foiled.answers != answered.answers
 
 
+def test_an_answer_whose_partner_is_empty_is_not_passed_over():
+    assert answers([{"clean": "a", "corrupt": "b", "answers": [" x"], "wrong_answers": []}]) == [(" x", None)]
+
+
 def test_answers_beside_a_swap_are_not_two_replies():
     rows = [{"prompt": "The cat", "word": "cat", "replacement": "cats", "answer": " is", "wrong_answer": " are"}]
     assert (texts(rows), answers(rows)) == ([("The cat", "The cats")], [(" is", " are")])
