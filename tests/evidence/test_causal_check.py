@@ -28,12 +28,11 @@ def test_a_model_with_a_known_answer(model):
 
 def test_a_pair_with_no_effect_has_no_share_though_it_branches_in_the_last_layer(model):
     silence_attention(model, except_in=[])
-    for layer in range(3):
-        model.blocks[layer].attn.W_V.data.zero_()
+    blank = [(f"blocks.{layer}.attn.hook_v", lambda v, hook: v * 0) for layer in range(3)]
     method = mc.Method("heads", site="attn.hook_z", tau=0.9999)
-    tree = mc.concept_tree(model, TEXT, ["north/south", "she/it"], method=method)
+    tree = mc.concept_tree(model, TEXT, ["north/south", "she/it"], method=method, fwd_hooks=blank)
     assert (method.lag, tree.branch_layers["north/south"]) == (0, 3)
-    result = mc.causal_check(model, tree)
+    result = mc.causal_check(model, tree, fwd_hooks=blank)
     assert result.to_frame().carried_at_branch.isna().tolist() == [True, False]
     assert result.carried[0].isnan().all() and "No share for “north/south”: no effect" in str(result)
     assert "For “north/south” there is a branch, but no share" in tree.summary([result])

@@ -117,3 +117,29 @@ def test_sweep(tree):
     assert_explained(result)
     with pytest.raises(ValueError, match="Only the method 'paper' has a k"):
         mc.sweep(tree.rescore(method="raw"), k=[1, 2])
+
+
+@pytest.mark.model
+def test_the_experiments_take_a_read_tree(model):
+    def layers(text, **options):
+        return list(mc.concept_tree(model, text, swaps, method="read", **options).branch_layers.values())
+
+    swaps = [mc.Swap("cat", "dog", occurrence=0), mc.Swap("hen", "fox", occurrence=0), mc.Swap("a", "I", occurrence=0)]
+    tree = mc.concept_tree(model, TEXT, swaps, method="read")
+    highlighted = mc.highlight(model, tree, emphasis=" {word}!", control=("x", "y")).layers
+    assert highlighted["control"] == layers(TEXT + " x!") and highlighted["highlighted"][1] == layers(TEXT + " hen!")[1]
+    assert mc.sweep(tree, tau=[0.9]).layers["τ = 0.9"] == layers(TEXT, tau=0.9)
+    assert mc.sharpness(tree).values["text 1"] == largest_step_share(tree.scores).tolist()
+
+    paper = mc.concept_tree(model, TEXT, swaps)
+    assert mc.propagation(model, tree).attention.equal(mc.propagation(model, paper).attention)
+    assert mc.embedding_distance(model, tree).values == mc.embedding_distance(model, paper).values
+    both, expected = (mc.additivity(model, each, *swaps[:2]) for each in (tree, paper))
+    assert both.to_frame().equals(expected.to_frame())
+    probe = mc.probe_check(model, [f"{n} {{}} up" for n in range(4)], "cat/dog", method="read")
+    assert (
+        probe.branch_layers["0 cat up"]
+        == mc.concept_tree(model, "0 cat up", "cat/dog", "read").branch_layers["cat/dog"]
+    )
+    for result in (both, probe):
+        assert_explained(result)

@@ -162,7 +162,8 @@ class FlowComparison(FlowDifferences):
 
     def _findings(self) -> list[str]:
         (first, reference), *others = self.results.items()
-        story, cells, found = self.differences(), self.to_frame().dropna(subset="difference"), []
+        story, cells = self.differences(), self.to_frame().dropna(subset="difference")
+        found: list[str] = []
         heads = self.component_differences() if all(_same_heads(reference, flow) for _, flow in others) else None
         for name, flow in others:
             found += _story_in_words(story[story.b == name], self._short[first], self._short[name], not self.same_depth)

@@ -42,7 +42,7 @@ def hierarchy_origin(hierarchy: ConceptHierarchy) -> Origin:
 # %% ../../../nbs/evidence/compare/hierarchies.ipynb #854b8cb0
 def _ranks(hierarchy: ConceptHierarchy, split: Split) -> np.ndarray:
     parting = hierarchy.between(*split.sides)
-    draws = [] if parting.interval is None else hierarchy.resampled_layers(*split.sides)
+    draws: list[int] = [] if parting.interval is None else hierarchy.resampled_layers(*split.sides).tolist()
     return np.array([*ranks_of([parting.layer], hierarchy.n_layers), *draws])
 
 
@@ -136,13 +136,13 @@ class SplitDifferences(Compared[ConceptHierarchy]):
         if reference.contexts != other.contexts:  # then the draws have nothing to do with each other
             after[1:] = np.roll(after[1:], 1)
         count = min(len(before), len(after))
-        return after[:count] - before[:count]
+        return np.asarray(after[:count] - before[:count])
 
     def _places(self, hierarchy: ConceptHierarchy, split: Split) -> np.ndarray:
         end, deepest = hierarchy.n_layers, max(each.n_layers for each in self.results.values())
         blocks = [*(layer - hierarchy.scoring.lag for layer in range(end)), end] if self._mixed else range(end + 1)
         scale = np.array([place_of(block, end, deepest, not self.same_depth) for block in blocks], float)
-        return scale[_ranks(hierarchy, split)]
+        return np.asarray(scale[_ranks(hierarchy, split)])
 
     @property
     def _mixed(self) -> bool:
