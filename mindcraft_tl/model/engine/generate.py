@@ -62,10 +62,11 @@ def _sample(model: Model, prompts: Tensor, count: int, temperature: float, seed:
     options: dict[str, Any] = {"stop_at_eos": bool(stops), "eos_token_id": stops or None, "verbose": False}
     if not is_bridge(model):  # which could take a BOS for padding
         options["prepend_bos"] = int(prompts[0, 0]) == model.tokenizer.bos_token_id
-    if not temperature:
-        return model.generate(prompts, count, do_sample=False, **options)
-    with _seeded(prompts.device, seed):
-        return model.generate(prompts, count, do_sample=True, temperature=temperature, **options)
+    with torch.device("cpu"):  # whatever torch's default is
+        if not temperature:
+            return model.generate(prompts, count, do_sample=False, **options)
+        with _seeded(prompts.device, seed):
+            return model.generate(prompts, count, do_sample=True, temperature=temperature, **options)
 
 # %% ../../../nbs/model/engine/generate.ipynb #e9a8ec86
 def generate(

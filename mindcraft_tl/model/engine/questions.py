@@ -19,7 +19,6 @@ from ...base.pairs import PromptPair, Spans
 from ...base.tokens import Tokens
 from .read import predict
 from .setup import Setup
-from ..text.prompts import continuation
 
 # %% ../../../nbs/model/engine/questions.ipynb #04070dcb
 def encode(setup: Setup, pairs: Sequence[PromptPair]) -> list[PromptPair]:
@@ -33,7 +32,7 @@ MAX_ANSWER = 64  # tokens
 
 
 def answer_tokens(setup: Setup, answer: Answer | Foil) -> list[Tokens]:
-    found = dict.fromkeys(continuation(setup.model, each) for each in alternatives(answer))
+    found = dict.fromkeys(setup.continuation(each) for each in alternatives(answer))
     if (longest := max(map(len, found))) > MAX_ANSWER:
         raise ValueError(f"An answer has {longest:,} tokens; the limit is {MAX_ANSWER}. Give its first words.")
     return [each for each in found if not any(each[:end] in found for end in range(len(each)))]
@@ -61,7 +60,7 @@ def _spaced(answer: str, moved: bool, indented: bool) -> str:
 # %% ../../../nbs/model/engine/questions.ipynb #6849205b
 def _writes_lone_space(setup: Setup, prompts: Sequence[Prompt]) -> bool:
     choices = predict(setup, setup.tokens(prompts)).argmax(-1).tolist()
-    return all((choice,) == continuation(setup.model, " ") for choice in choices)
+    return all((choice,) == setup.continuation(" ") for choice in choices)
 
 # %% ../../../nbs/model/engine/questions.ipynb #51319cd4
 def _settled(setup: Setup, pair: PromptPair) -> PromptPair:
@@ -99,7 +98,7 @@ def spacing_problems(setup: Setup, pairs: Sequence[PromptPair]) -> list[str]:
         some = doubts[start : start + 64]
         for (index, _, bare), row in zip(some, predict(setup, [each[1] for each in some]), strict=True):
             for answer in bare:
-                gain = row[continuation(setup.model, f" {answer}")[0]] - row[continuation(setup.model, answer)[0]]
+                gain = row[setup.continuation(f" {answer}")[0]] - row[setup.continuation(answer)[0]]
                 if gain > math.log(50) and not problems[index]:
                     problems[index] = (
                         f"The model would write {' ' + answer!r} here, with a space, and to it {answer!r} is another "

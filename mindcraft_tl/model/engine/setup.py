@@ -56,15 +56,12 @@ class Setup(Prompter):
         return setup
 
     def but(self, **changes: Bos | date) -> "Setup":
-        """With another `prepend_bos`, or with `rounded=True` for products in bfloat16."""
+        """With another `prepend_bos` or `day`, or with `rounded=True` for products in bfloat16."""
         other = copy.copy(self)
         vars(other).update(changes, marks=[])
         for derived in ("leading", "template"):
             vars(other).pop(derived, None)
         return other
-
-    def dated(self, text: Prompt, tokens: Tokens) -> "Setup":
-        return self.but(day=day_of(self.model, Run(True, self.chat, "single"), (text, tokens)))
 
     @cached_property
     def provenance(self) -> Provenance:

@@ -21,7 +21,7 @@ from ..anatomy.architecture import Model, dtype_of, hf_config, is_bridge
 from .layouts import PACKABLE
 from .matmul import Product, quicker
 from .transfers import Fetch
-from ..weights.matrices import has_processed_weights
+from ..weights.provenance import has_processed_weights
 
 # %% ../../../nbs/model/engine/twins.ipynb #640e7a62
 Tap: TypeAlias = Callable[[Tensor], Tensor | None]  # sees an activation, and may replace it
