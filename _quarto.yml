@@ -71,6 +71,8 @@ website:
           - nbs/tutorials/study.ipynb
           - nbs/tutorials/fairness.ipynb
           - docs/studies.md
+          - nbs/tutorials/training.ipynb
+          - docs/series.md
       - section: My own measure
         contents:
           - nbs/tutorials/extending.ipynb
