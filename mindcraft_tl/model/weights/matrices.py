@@ -17,9 +17,6 @@ from torch import Tensor
 from ..anatomy.adapters import check_in_memory, check_unmerged, is_adapted, lora_update
 from ..anatomy.architecture import Model, attention_layers, is_bridge, shape_of
 from ..anatomy.locks import lock_of
-from .provenance import has_processed_weights as has_processed_weights
-from .provenance import provenance as provenance
-from .provenance import warn_if_processed as warn_if_processed
 
 Projection: TypeAlias = Literal["V", "O"]
 
