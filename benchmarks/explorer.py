@@ -52,10 +52,11 @@ def time_sliders(lab: Lab) -> None:
 
 def photograph(lab: Lab, file: Path) -> None:
     lab.page.set_viewport_size({"width": 1500, "height": 2400})
-    explorer = opened(lab, "openai-community/gpt2", NAMES, SWAPS, "causal")
-    explorer.get_by_role("button", name="Add verdicts").click()
-    explorer.locator(".mc-verdict").first.wait_for()
+    explorer = opened(lab, "openai-community/gpt2", NAMES, SWAPS, "read")
     explorer.locator(".mc-branch", has_text="Tom/Ann").click()
+    explorer.locator(".mc-flow").wait_for()
+    explorer.get_by_role("button", name="Find the heads").click()
+    explorer.locator(".mc-readers").wait_for()
     explorer.locator(".mc-flow .mc-action").first.click()
     explorer.locator(".mc-pattern").first.wait_for()
     lab.page.mouse.move(0, 0)

@@ -13,7 +13,6 @@ from markupsafe import Markup
 from torch import Tensor
 
 from ..base.answers import Foil, alternatives
-from ..base.text import in_words
 from .share_maps import MAP_STYLE, Cell, MapRow, map_markup
 from ..flow.flow import ConceptFlow
 from ..flow.lines import line_label, line_shares, percent, shown_rows, signed
@@ -56,9 +55,9 @@ _named = template("""<div>{% if word %}<bdi>{{ word }}</bdi>: {% endif %}{{ part
 def _parts(parts: Iterable[Named], word: str = "") -> Markup:
     def shown(part: Named) -> str:
         label = f"{part.name} ({signed(part.share)})"
-        return (
-            label if part.head is None else offer(data={"data-layer": part.layer, "data-head": part.head}, label=label)
-        )
+        if part.head is None:
+            return Markup('<span style="white-space: nowrap; margin-right: 8px">{}</span>').format(label)
+        return offer(data={"data-layer": part.layer, "data-head": part.head}, label=label)
 
     return _named(word=word, parts=list(map(shown, parts)))
 
@@ -80,7 +79,11 @@ def _heads(flow: ConceptFlow) -> Markup:
     ]
     rows.append(MapRow("MLP", _mlp_cells(flow.mlps)))
     parts = [_parts(named_parts(flow))]
-    parts.append(map_markup("mc-carriers mc-dense", rows, centred(flow.heads), "Click a head for its attention."))
+    parts.append(
+        map_markup(
+            "mc-carriers mc-dense", rows, centred(flow.heads), "The heads set the scale. Click one for its attention."
+        )
+    )
     if flow.word_heads is None:
         parts.append(offer(data={"data-do": "flow", "data-words": ""}, label="Show every head at every word"))
     return _titled(title="Heads that carry the effect", parts=parts)
@@ -120,13 +123,14 @@ def _predicted(flow: ConceptFlow) -> Markup:
     for side, name in enumerate(("after the text", "after the swap")):
         rows = [("", visible(each.text), percent(each.probability)) for each in pair.predictions[side]]
         for answer, chance in zip(pair.answers or (), () if chances is None else chances[side].tolist(), strict=False):
-            strings = in_words([visible(each) for each in alternatives(answer)], 4)
+            names = list(map(visible, alternatives(answer)))
+            strings = " or ".join(names if len(names) <= 4 else [*names[:3], f"{len(names) - 3:,} more"])
             rows.append(("foil" if isinstance(answer, Foil) else "answer", strings, percent(chance)))
         sides.append((name, rows))
     return _predictions(sides=sides, solved=flow.solved[0], predicted=flow.predicted[0])
 
 # %% ../../nbs/explorer/flow_panels.ipynb #66862188
-_flow = template("""<p class="mc-finding">{{ summary }}</p><div class="mc-flow">
+_flow = template("""<h4>Its flow</h4><p class="mc-finding">{{ summary }}</p><div class="mc-flow">
 {% for panel in panels if panel %}<div>{{ panel }}</div>{% endfor %}</div>""")
 
 

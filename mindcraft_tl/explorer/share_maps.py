@@ -19,7 +19,8 @@ from ..show.markup import layer_scale, template
 MAP_STYLE = Markup("""<style>
 .mc-map { display: grid; grid-template-columns: fit-content(45%) minmax(0, 1fr); gap: 0 6px; font-size: 11.5px }
 .mc-map > bdi { text-align: right; line-height: 16px } .mc-map .mc-swapped { font-weight: bold }
-.mc-map > div { display: flex } .mc-map > div > * { flex: 1 1 0; min-width: 0; padding: 0; border: 0 }
+.mc-map > div { display: flex } .mc-map > div > * { flex: 1 1 0; min-width: 0; padding: 0; border: 0;
+  border-radius: 0 }
 .mc-map .mc-cells > :hover { outline: 1px solid #222; outline-offset: -1px }
 .mc-map .mc-ticks > * { display: flex; justify-content: center; white-space: pre }
 .mc-map.mc-dense > bdi { line-height: 11px; font-size: 10px }
@@ -47,8 +48,9 @@ style="background: {{ shades.colour(share) }}"></{{ tag }}>{% endfor %}</div>
 {% endfor %}
 <bdi class="mc-muted">layer</bdi><div class="mc-ticks mc-muted">\
 {% for layer in range(n_layers) %}<span>{{ layer if layer in ticks }}</span>{% endfor %}</div></div>
-<p class="mc-muted">{{ shades.low | digits(2) | replace("-", "−") }} <span class="mc-bar" style="width: 70px; \
-background: linear-gradient(to right, {{ ramp | join(", ") }})"></span>{{ shades.high | digits(2) }}. {{ note }}</p>""")
+<p style="font-size: 11.5px">{{ shades.low | digits(2) | replace("-", "−") }} <span class="mc-bar" style="width: 70px; \
+background: linear-gradient(to right, {{ ramp | join(", ") }})"></span>{{ shades.high | digits(2) }}
+<span class="mc-muted">&ensp;{{ note }}</span></p>""")
 
 
 def map_markup(kind: str, rows: Sequence[MapRow], shades: Shades, note: str) -> Markup:

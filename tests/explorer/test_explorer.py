@@ -152,7 +152,7 @@ def test_read_with_its_heads_and_the_components_at_each_word(llama):
         assert int(head) == shares.abs().argmax() and float(share) == pytest.approx(
             float(shares[int(head)]), abs=1e-3
         ), layer
-    assert found(">foil</span> <bdi>(.*?)<", page) == ["␣b and ␣c"] * 2 and "first choice: no" in page
+    assert found(">foil</span> <bdi>(.*?)<", page) == ["␣b or ␣c"] * 2 and "first choice: no" in page
 
 
 def test_a_share_has_the_colour_that_it_has_in_the_figure(explorer):

@@ -32,7 +32,7 @@ def test_curves_and_heat_map_show_the_scores(tree):
     assert list(by_gid(curves, "tau")[0].get_ydata()) == [0.9, 0.9]
     for pair in ("cold/hot", ("cold", "hot"), mc.Swap("cold", "hot")):
         np.testing.assert_allclose(tree.plot_heads(pair).axes[0].images[0].get_array(), tree.head_scores[1].T)
-    with pytest.raises(ValueError, match="not a pair of this tree"):
+    with pytest.raises(ValueError, match="not a pair of this"):
         tree.plot_heads("hot/cold")
 
 

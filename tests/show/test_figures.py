@@ -230,7 +230,7 @@ def test_a_figure_of_both_kinds_of_layer_says_that_it_aligns_them(gpt2, causal):
     labels = assert_legible(figure := mc.compare([paper, causal]).plot(caption=False))
     assert "paper\n(layer − 1)" in labels and any("aligned" in label for label in labels)
     cells = [text.get_text() for text in figure.axes[0].texts]
-    assert cells[::4] == [str(paper.branch_layers["cook/thief"] - 1), str(causal.branch_layers["cook/thief"])]
+    assert cells[:2] == [str(paper.branch_layers["cook/thief"] - 1), str(causal.branch_layers["cook/thief"])]
 
 
 def test_missing_characters_are_one_warning(tree):
