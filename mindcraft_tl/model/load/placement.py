@@ -12,7 +12,7 @@ import os
 from importlib.metadata import version
 from typing import Any, TypeAlias
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import torch
 
 from ...base.storage import PathLike

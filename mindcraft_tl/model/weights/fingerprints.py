@@ -115,7 +115,7 @@ def weight_fingerprints(model: Model) -> tuple[str, dict[str, str]]:
         samples = {module: _samples(module, size) for module in modules_of(model) if module._parameters}
     diagonals = _as_bytes([each for found, _ in samples.values() for each in found], torch.bfloat16)
     edges = iter(_as_bytes([each for _, found in samples.values() for each in found]))
-    by_part = defaultdict(list)
+    by_part: defaultdict[str, list[bytes]] = defaultdict(list)
     for module, (_, found) in samples.items():
         by_part[parts.get(module, "blocks")] += [next(edges) for _ in found]
     return _of_set(diagonals), {part: _of_set(pieces) for part, pieces in sorted(by_part.items())}

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import mindcraft_tl as mc
-from mindcraft_tl.model import decode_states
+from mindcraft_tl.model import Setup, decode_states
 from mindcraft_tl.model.anatomy import families
 from mindcraft_tl.model.anatomy.architecture import attention_layers
 from mindcraft_tl.model.weights.matrices import head_weights
@@ -50,6 +50,7 @@ def test_values_and_weights_equal_plain_transformers(name, tiny_folder):
     model = mc.load(tiny_folder(name), device="cpu")
     hf = tiny.model_class(tiny.config(name)).from_pretrained(tiny_folder(name))  # with its default attention, not eager
     expected, seen = plain_pass(hf)
+    assert not Setup(model).hooked  # none of the libraries' own code passes for the user's
     logits, cache = model.run_with_cache(TOKENS, names_filter=lambda hook: hook.endswith("hook_v"), use_cache=False)
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
     outputs = projections(hf, ("o_proj", "attn.out_proj", "attention.out_proj", "attn.dense", "attention.dense"))
