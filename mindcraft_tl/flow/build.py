@@ -7,9 +7,10 @@ __all__ = ['SAMPLE', 'concept_flow']
 
 # %% ../../nbs/flow/build.ipynb #56a7f2c7
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -27,31 +28,40 @@ from .rows import find_rows, roles, shared_rows
 from .work import MAX_WORK, check_lengths, too_much, work_of
 from ..model import Effect, Hooks, Model, Setup, check_patchable, component_layers, measure_shares
 
-# %% ../../nbs/flow/build.ipynb #3d7bf010
-def _check_settings(components: Any, rows: Any, words: Any, layers: Any, last_token_apart: Any) -> None:
-    if components not in (True, False, "words"):
-        raise TypeError(f"components is True or False, or 'words' for each at each word; not {components!r}.")
-    if rows not in (None, "words", "roles"):
-        raise ValueError(f"rows is 'words' or 'roles', not {rows!r}.")
-    if last_token_apart not in (True, False):
-        raise TypeError(f"last_token_apart is True or False, not {last_token_apart!r}.")
-    if words is not None and components != "words":
-        raise ValueError("words chooses where single heads and MLPs are measured, so it needs components='words'.")
-    if layers is not None and not components:
-        raise ValueError("layers chooses the heads and MLPs that are measured, so it needs components=True or 'words'.")
+# %% ../../nbs/flow/build.ipynb #0274f0de
+@dataclass(frozen=True)
+class _Settings:
+    components: Components = False
+    rows: str | None = None
+    words: Sequence[int | str] | None = None
+    layers: Sequence[int] | None = None
+    last_token_apart: bool = False
+
+    def __post_init__(self) -> None:
+        if self.components not in (True, False, "words"):
+            raise TypeError(f"components is True or False, or 'words' for each at each word; not {self.components!r}.")
+        if self.rows not in (None, "words", "roles"):
+            raise ValueError(f"rows is 'words' or 'roles', not {self.rows!r}.")
+        if self.last_token_apart not in (True, False):
+            raise TypeError(f"last_token_apart is True or False, not {self.last_token_apart!r}.")
+        if self.words is not None and self.components != "words":
+            raise ValueError("words chooses where single heads and MLPs are measured, so it needs components='words'.")
+        if self.layers is not None and not self.components:
+            raise ValueError("layers chooses the heads and MLPs to measure, so it needs components=True or 'words'.")
 
 # %% ../../nbs/flow/build.ipynb #cd60974d
-def _several(name: str, value: Any) -> Iterable[Any]:
-    items = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
-    if isinstance(items, Sequence) and not items:
+def _several(name: str, value: Any) -> list[Any] | None:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return None if value is None else [value]
+    if not (items := list(islice(value, 100_000))):
         raise ValueError(f"{name} is empty. Name some, or leave it out for all.")
     return items
 
 
 def _chosen_layers(layers: Any, blocks: Blocks) -> list[int] | None:
-    if layers is None:
+    if (given := _several("layers", layers)) is None:
         return None
-    chosen = sorted({whole_number("layer", layer, 0, blocks.n_layers - 1) for layer in _several("layers", layers)})
+    chosen = sorted({whole_number("layer", layer, 0, blocks.n_layers - 1) for layer in given})
     if not blocks.components(chosen):
         raise ValueError(f"The layers {chosen} have no head or MLP that can be patched. Choose others.")
     return chosen
@@ -66,6 +76,20 @@ def _choose_rows(pairs: Sequence[AlignedPair], rows: str | None) -> tuple[Litera
         )
     return ("words", words) if words else ("roles", roles(pairs[0].alignment.ends is not None))
 
+# %% ../../nbs/flow/build.ipynb #9bd6597d
+class _Job(NamedTuple):
+    pairs: list[AlignedPair]
+    rows: tuple[Row, ...]
+    scope: Scope
+
+
+def _job(setup: Setup, question: Question, settings: _Settings, step: int = 1) -> _Job:
+    pairs = list(align_each(setup, question, step))
+    pairs = with_ends_apart(pairs) if settings.last_token_apart else pairs
+    by, rows = _choose_rows(pairs, settings.rows)
+    words = None if settings.words is None else [row for word in settings.words for row in find_rows(rows, word)]
+    return _Job(pairs, rows, Scope(by, settings.components, words, settings.layers))
+
 # %% ../../nbs/flow/build.ipynb #f3f7e867
 def _work(setup: Setup, blocks: Blocks, pairs: Sequence[AlignedPair], count: int, scope: Scope) -> int:
     total = 0
@@ -76,18 +100,21 @@ def _work(setup: Setup, blocks: Blocks, pairs: Sequence[AlignedPair], count: int
         total += work_of(plan, blocks, scope, lengths, [len(ending) for ending in endings] or [0], packed)
     return round(total * count / len(pairs))
 
-# %% ../../nbs/flow/build.ipynb #84c40c1f
-SAMPLE = 20  # pairs, after which a list that is ten times too much is given up
+# %% ../../nbs/flow/build.ipynb #603c5222
+SAMPLE = 20  # pairs
 
 
-def _align_some(setup: Setup, blocks: Blocks, question: Question, least: Scope, limit: int) -> list[AlignedPair]:
-    pairs, work = [], 0
-    for pair in align_each(setup, question):
-        pairs.append(pair)
-        work += _work(setup, blocks, [pair], 1, least)
-        if work > limit or (len(pairs) == SAMPLE and work / SAMPLE * len(question) > 10 * limit):
-            break
-    return pairs
+def _job_within(setup: Setup, blocks: Blocks, question: Question, settings: _Settings, limit: int) -> _Job:
+    check_lengths(setup, question.texts, limit)
+    count = len(question)
+    for step in (count // SAMPLE, 1) if count > 5 * SAMPLE else (1,):
+        job = _job(setup, question, settings, step)
+        costs = [_work(setup, blocks, [pair], 1, job.scope) for pair in job.pairs]
+        if (sum(costs) if step == 1 else (sum(costs) - max(costs)) * step / 2) > limit:
+            swapped = [index for index, row in enumerate(job.rows[:-1]) if row.swapped]
+            work = partial(_work, setup, blocks, job.pairs, count)
+            raise too_much(work, job.scope, swapped, blocks.n_layers, limit, about=step > 1)
+    return job
 
 # %% ../../nbs/flow/build.ipynb #e4f39686
 def _measured_pair(setup: Setup, aligned: AlignedPair, effect: Effect) -> MeasuredPair:
@@ -146,26 +173,13 @@ def concept_flow(
     """
     setup = Setup(model, prepend_bos, chat, fwd_hooks)
     check_patchable(setup)
-    _check_settings(components, rows, words, layers, last_token_apart)
     limit, seed = whole_number("max_work", max_work, 1), whole_number("seed", seed, 0, 2**32 - 1)
     blocks = Blocks(setup.shape.n_layers, setup.shape.n_heads, *component_layers(setup))
-    question = read_question(text, counterfactual, answers)
-    check_lengths(setup, question.texts, limit)
-
-    least = Scope("roles", bool(components), layers=_chosen_layers(layers, blocks))
-    pairs = _align_some(setup, blocks, question, least, limit)
-    pairs = with_ends_apart(pairs) if last_token_apart else pairs
-    by, shown = _choose_rows(pairs, rows)
-    chosen = None if words is None else [row for word in _several("words", words) for row in find_rows(shown, word)]
-    scope = replace(least, rows=by, components=components, words=chosen)
-    work = partial(_work, setup, blocks, pairs, len(question))
-    if len(pairs) < len(question) or work(scope) > limit:
-        swapped = [index for index, row in enumerate(shown[:-1]) if row.swapped]
-        raise too_much(work, scope, swapped, blocks.n_layers, limit, about=len(pairs) < len(question))
+    settings = _Settings(components, rows, _several("words", words), _chosen_layers(layers, blocks), last_token_apart)
+    pairs, shown, scope = _job_within(setup, blocks, read_question(text, counterfactual, answers), settings, limit)
     check_spacing(setup, pairs)
-
     effects, each = _measure(setup, blocks, pairs, scope)
     measured = tuple(map(partial(_measured_pair, setup), pairs, effects))
     run = setup.run([prompt for pair in measured for prompt in pair.tokens])
-    record = FlowRecord(measured, shown, by, effects[0].floor, seed, run, setup.provenance, last_token_apart)
+    record = FlowRecord(measured, shown, scope.rows, effects[0].floor, seed, run, setup.provenance, last_token_apart)
     return ConceptFlow(record, each)

@@ -22,9 +22,9 @@ class AlignedPair(NamedTuple):
     alignment: Alignment
 
 
-def align_each(setup: Setup, question: Question) -> Iterator[AlignedPair]:
-    """One at a time, so that the caller can give up."""
-    for index in range(len(question)):
+def align_each(setup: Setup, question: Question, step: int = 1) -> Iterator[AlignedPair]:
+    """One at a time, so that the caller can give up. A larger `step` gives a sample."""
+    for index in range(0, len(question), step):
         with naming_pair(index, len(question)):
             (pair,) = ask(setup, [question.pair(index, bool(setup.chat))])
             if pair.tokens[0] == pair.tokens[1]:

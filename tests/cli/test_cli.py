@@ -41,6 +41,15 @@ def test_flow(capsys, tiny_folder, tmp_path, counterfactual, system):
     assert mc.ConceptFlow.load(tmp_path / "a.mcflow").to_dict() == expected.to_dict()
 
 
+def test_a_flow_with_heads_at_some_words(capsys, tiny_folder):
+    folder, other = tiny_folder("llama"), "A hen/owl is"
+    options = {"words": ["A", -3], "layers": [0, 2, 3], "last_token_apart": True}
+    expected = mc.concept_flow(mc.load(folder), "A cat is", mc.Text(other), None, "words", **options)
+    command = ["flow", "A cat is", other, "--model", folder, "--words", "A", "--words", "-3", "--layers", "0,2-3"]
+    assert run(capsys, *command, "--last-token-apart", "--whole")[:2] == (0, f"{expected}\n")
+    assert "--whole" in run(capsys, *command)[2] and "At " in expected.summary()
+
+
 def test_a_flow_of_equal_prompts_is_refused_before_a_model_is_loaded(capsys, tmp_path):
     code, out, err = run(capsys, "flow", TEXT, TEXT, "--model", tmp_path / "absent")
     assert (code, out) == (2, "") and "is the text itself" in err

@@ -314,9 +314,17 @@ def test_every_way_that_a_refusal_offers_fits(llama):
 
 
 def test_a_long_list_is_refused_without_being_read_through(llama, monkeypatch):
+    texts, aligned = [f"A cat {index % 10} " + "a " * 30 for index in range(10_000)], []
+    monkeypatch.setattr("mindcraft_tl.flow.question.align", lambda *words: aligned.append(words) or align(*words))
     with pytest.raises(ValueError, match="needs about"):
-        mc.concept_flow(llama, [*["A cat is a b c d."] * 1_000, "A hen"], "cat/dog", max_work=100_000, components=True)
+        mc.concept_flow(llama, texts, "cat/dog")
+    assert len(aligned) == 20
     monkeypatch.setattr(Setup, "tokens", None)
     monkeypatch.setattr(mc.Swap, "spans", None)
     with pytest.raises(ValueError, match="of these 10,000 prompts"):
         mc.concept_flow(llama, ["A cat" + " is" * 900] * 10_000, "cat/dog")
+
+
+def test_one_long_prompt_in_the_sample_does_not_refuse_a_list(llama):
+    flow = mc.concept_flow(llama, ["a" + " b" * 100, *["a b"] * 100], "a/c", rows="roles", max_work=21_000)
+    assert len(flow.pairs) == 101
