@@ -58,7 +58,7 @@ _UNSAMPLED = "there is one context, or too many words to keep each context's dis
 COLUMNS = {
     "split": Column("some words of each side"),
     "condition": Column("the name of the hierarchy"),
-    "shared": Column("whether each tree in question has both sides as groups, give or take a quarter, and parts them"),
+    "shared": Column("whether each tree in question has nearly these sides as separate groups, and parts them"),
     "exact": Column("whether it has this very split"),
     "layer": Column("where it draws the split, or else where it parts those two sets of words", "never"),
     "earliest": Column("the lower end of the 95 % interval of that layer", dash=f"never, or {_UNSAMPLED}"),
@@ -197,7 +197,7 @@ class HierarchyComparison(SplitDifferences):
         aligned = ", aligned on the block that wrote the difference" if self._mixed else ""
         sampled = all(len(each.contexts) > 1 for each in self.results.values())
         return [
-            "A split is shared if the other tree has both of its sides as groups, with a Jaccard index of at least ¾, "
+            "A split is shared if the other tree has its sides as separate groups, with a Jaccard index of at least ¾, "
             "and parts them.",
             f"Differences are in {scale}{aligned}"
             + (", each with its own 95 % interval from resampling the contexts." if sampled else "."),

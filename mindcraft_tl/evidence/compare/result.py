@@ -97,5 +97,5 @@ def shift(difference: float, low: float, high: float, relative: bool) -> str:
     words = f"{size} {unit} {'later' if difference > 0 else 'earlier'}" if difference else "no later or earlier"
     if pd.isna(low):
         return words
-    interval = f"95 % interval {low:+.2g} to {high:+.2g}".replace("-", "−")
+    interval = "95 % interval " + " to ".join(f"{end:+.2g}".replace("-", "−") if end else "0" for end in (low, high))
     return f"{words} ({interval}{', which includes no difference' if difference and low <= 0 <= high else ''})"
