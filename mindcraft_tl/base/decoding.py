@@ -35,7 +35,14 @@ def reading_file(
         raise ValueError(f"There is no file {str(path)!r}." + " It is a folder: name a file in it." * source.is_dir())
     if max_bytes is not None and (size := source.stat().st_size) > max_bytes:
         raise ValueError(f"{source.name} has {size:,} bytes; the limit is {max_bytes:,}. Give a part of it.")
-    broken = (BadZipFile, json.JSONDecodeError, KeyError, RecursionError, SyntaxError, *damage)
+    broken: tuple[type[Exception], ...] = (
+        BadZipFile,
+        json.JSONDecodeError,
+        KeyError,
+        RecursionError,
+        SyntaxError,
+        *damage,
+    )
     try:
         yield source
     except UnicodeError as error:

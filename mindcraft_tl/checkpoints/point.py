@@ -78,6 +78,6 @@ def same_numbers(a: Point, b: Point) -> bool:
     ours, theirs = (each.to_frame() if isinstance(each, Result) else table_of(each) for each in (a.result, b.result))
     if ours.shape != theirs.shape or list(map(str, ours)) != list(map(str, theirs)):
         return False
-    ours, theirs = (each.select_dtypes(["number", "bool"]).to_numpy(float, na_value=np.nan) for each in (ours, theirs))
+    x, y = (each.select_dtypes(["number", "bool"]).to_numpy(float, na_value=np.nan) for each in (ours, theirs))
     rtol, atol = (0.1, 1e-2) if a.origin.provenance.dtype.endswith("16") else (1e-3, 1e-5)
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol, atol, equal_nan=True)
+    return x.shape == y.shape and np.allclose(x, y, rtol, atol, equal_nan=True)

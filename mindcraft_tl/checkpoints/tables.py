@@ -74,7 +74,7 @@ class KeptTable(Result):
 # %% ../../nbs/checkpoints/tables.ipynb #2587a474
 def _packed(frame: pd.DataFrame) -> Tensor:
     storable = frame.rename(columns=str)
-    for name in storable.select_dtypes("object", exclude="string"):
+    for name in (str(name) for name, dtype in storable.dtypes.items() if dtype == "object"):
         try:
             pa.array(storable[name], from_pandas=True)
         except pa.ArrowException:

@@ -37,14 +37,14 @@ STEP = {"step": Column("of training")}
 
 def _largest_first(values: Float[np.ndarray, "line step"]) -> list[int]:
     """A few lines keep their order, and so their colours."""
-    order = np.argsort(-np.nan_to_num(abs(values[:, -1])), kind="stable").tolist()
+    order: list[int] = np.argsort(-np.nan_to_num(abs(values[:, -1])), kind="stable").tolist()
     return sorted(order[: len(COLOURS)]) + order[len(COLOURS) :]
 
 
 def _keys(tables: Sequence[pd.DataFrame]) -> list[str]:
     """The fewest leading columns that stay the same and tell the rows apart; failing that, the first of text."""
     last = tables[-1]
-    steady = [name for name in last if all(name in each and each[name].equals(last[name]) for each in tables)]
+    steady = [name for name in map(str, last) if all(name in each and each[name].equals(last[name]) for each in tables)]
     for count in range(len(steady) + 1):
         if len(last) == 1 or (count and not last[steady[:count]].astype(str).duplicated().any()):
             return steady[:count]
@@ -67,7 +67,7 @@ class TableView:
 
     @property
     def columns(self) -> Mapping[str, Column]:
-        own = {name: Column("as measure gave it", dash="it gave none") for name in self.frame}
+        own = {str(name): Column("as measure gave it", dash="it gave none") for name in self.frame}
         return own | dict(self.results[-1].columns if isinstance(self.results[-1], Result) else {}) | STEP
 
     @property
@@ -76,13 +76,14 @@ class TableView:
 
     def panels(self, y: str | None) -> tuple[list[str], list[Panel]]:
         keys, frame = _keys(self._tables), self.frame
-        numbers = [name for name in frame.select_dtypes(["number", "bool"]) if name not in ("step", *keys)]
+        numbers = [str(name) for name in frame.select_dtypes(["number", "bool"]) if name not in ("step", *keys)]
         if not numbers or y not in (None, *numbers):
             raise ValueError(f"There is no column of numbers {y or 'to draw'!r} among {list(frame)}. See .results.")
         lines = frame[keys].astype(str).agg(" · ".join, axis=1) if keys else frame.groupby("step").cumcount()
-        names, y = list(dict.fromkeys(lines)), y or next((n for n in numbers if frame[n].nunique() > 1), numbers[0])
+        names = list(dict.fromkeys(lines))
+        y = y or [*(name for name in numbers if frame[name].nunique() > 1), *numbers][0]
         means = frame[y].astype(float).groupby([lines, frame["step"]]).mean().unstack()
-        values = means.reindex(names, columns=self.steps).to_numpy()
+        values = means.reindex(names, columns=list(self.steps)).to_numpy()
         order = _largest_first(values)
         return [str(names[index]) if len(names) > 1 else "" for index in order], [Panel(y, values[order])]
 

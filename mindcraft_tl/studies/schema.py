@@ -37,7 +37,7 @@ SKIPPED = pa.schema(
 
 def own_columns(method: Method) -> dict[str, pa.DataType]:
     answers = dict.fromkeys(ANSWER_ROLES if method.takes_answers else (), pa.string())
-    measured = {name: pa.array(pd.array([], dtype)).type for name, dtype in method.dtypes.items()}
+    measured = {name: pa.array(pd.Series(dtype=dtype)).type for name, dtype in method.dtypes.items()}
     scores = {f"scores_{each.name}": pa.list_(pa.float32()) for each in recorded_methods(method, None)}
     return COLUMNS | answers | measured | scores
 

@@ -75,7 +75,7 @@ _is_list = re.compile(rf"\s*\[\s*+(?:{_STRING}\s*+,?\s*+)++\]\s*").fullmatch
 
 def listed_in(text: str) -> list[str] | None:
     """The strings of the list that `text` spells, if it does."""
-    strings = list(map(nested_in, re.findall(_STRING, text))) if _is_list(text) else [None]
+    strings: list[Any] = list(map(nested_in, re.findall(_STRING, text))) if _is_list(text) else [None]
     return None if None in strings else strings
 
 # %% ../../../nbs/studies/read/cells.ipynb #0766186c

@@ -33,7 +33,12 @@ _LEFT_OUT = "This study goes on as it was begun, without answers that are sets o
 class SecondReader(Reader):
     rules = 2
     published = [each for each in PUBLISHED if each.read is not counterfact]
-    synonyms = Synonyms(*map(_known_then, (SYNONYMS.texts, SYNONYMS.answers, SYNONYMS.replies, SYNONYMS.groups)))
+    synonyms = Synonyms(
+        _known_then(SYNONYMS.texts),
+        _known_then(SYNONYMS.answers),
+        _known_then(SYNONYMS.replies),
+        _known_then(SYNONYMS.groups),
+    )
 
     def cells(self, record: Record) -> Cells:
         return Cells(record.cells)
