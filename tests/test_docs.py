@@ -1,11 +1,17 @@
-"""Links in the manual and the notebooks lead somewhere: on GitHub, in JupyterLab and in the Quarto site."""
+"""The manual's examples run, and its links lead somewhere: on GitHub, in JupyterLab and in the Quarto site."""
 
 import json
 import re
+import shutil
 from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import mindcraft_tl as mc
+from mindcraft_tl.model.load import loading
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -37,3 +43,31 @@ def test_links_resolve(page):
         assert target.exists()
         advice = f'{target.name} needs that heading, with <a id="{anchor}"></a> and an empty line before it'
         assert not anchor or anchor in anchors(target), advice
+
+
+@pytest.fixture(scope="module")
+def narrow_gpt2():
+    """GPT-2's layers, heads and tokenizer with few, random weights, on which an example runs in no time."""
+    torch.manual_seed(0)
+    network = GPT2LMHeadModel(GPT2Config(n_embd=48, initializer_range=0.2))
+    return mc.load(network, tokenizer="openai-community/gpt2")
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [each for each in sorted(PAGES) if each.suffix == ".md" and examples(each)], ids=lambda page: page.name
+)
+def test_examples_run(page, narrow_gpt2, tmp_path, monkeypatch):
+    """In the order of the page, with `mc` and `model` as the README leaves them."""
+    load = loading.load
+    monkeypatch.setattr(
+        loading, "load", lambda name, **options: narrow_gpt2 if page.name == "README.md" else load(name, **options)
+    )
+    shutil.copytree(ROOT / "nbs/tutorials", tmp_path / "nbs/tutorials", ignore=shutil.ignore_patterns("*.ipynb"))
+    monkeypatch.chdir(tmp_path)
+    names = {"mc": mc, "model": narrow_gpt2}
+    for number, code in enumerate(examples(page), 1):
+        exec(compile(code, f"{page.name}, example {number}", "exec"), names)
