@@ -107,7 +107,7 @@ def _acting(flow: FlowParts) -> Mapping[int | None, list[Named]]:
 
 def _place(flow: FlowParts, row: int | None) -> str:
     if row is None:
-        return "at all words"
+        return "at all words" if flow.record.components_at_swap else "at the words after the swap"
     return f"at {quoted(flow.record.rows[row].name, 24)}" if flow.by == "words" else f"at the {flow.labels[row]}"
 
 # %% ../../nbs/flow/figure.ipynb #00f03286

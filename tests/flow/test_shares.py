@@ -164,7 +164,7 @@ def test_a_hook_that_counts_from_the_end(model, tiny_folder):
 
     hf = tiny.plain_model(tiny_folder("llama"))
     blocks_of(hf)[1].register_forward_pre_hook(lambda block, args: (double(args[0]), *args[1:]))
-    flow = check(model, hf, "Any| ox/ emu| ran|?", fwd_hooks=[("blocks.1.hook_resid_pre", double)])
+    flow = check(model, hf, "Any| ox/ emu| ran|?", None, "words", fwd_hooks=[("blocks.1.hook_resid_pre", double)])
     assert flow.shares[0].abs().max() > 0.01 and "with hooks" in flow.notes[0]
 
 
