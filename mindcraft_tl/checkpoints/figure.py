@@ -18,7 +18,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from ..show.canvas import Sheet, drawing
-from ..show.charts import note_of
+from ..show.captions import caption_of
 from ..show.palette import COLOURS, muted, pair_style
 
 # %% ../../nbs/checkpoints/figure.ipynb #aa63313c
@@ -93,7 +93,7 @@ def draw_series(
         more.append("Bands are 95 % intervals.")
     if len(names) > 1 and any(panel.layers for panel in panels):
         more.append("Lines in one layer are set a little apart.")
-    page = sheet.page(5.0, 0.6 + 1.9 * len(panels), note_of([*notes, *([" ".join(more)] if more else [])]))
+    page = sheet.page(5.0, 0.6 + 1.9 * len(panels), caption_of([*notes, *([" ".join(more)] if more else [])]))
     drawn = page.panels(len(panels), 1)
     lines = [_draw_panel(axes, steps, panel) for axes, panel in zip(drawn, panels, strict=True)][0]
     for axes in drawn[:-1]:

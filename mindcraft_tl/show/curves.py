@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ..base.text import printable
 from .canvas import Sheet, drawing, layer_axis
+from .captions import caption_of
 from .palette import muted, pair_style
 
 # %% ../../nbs/show/curves.ipynb #7f723c3e
@@ -38,7 +38,7 @@ def draw_curves(
     rings: Sequence[int | None] = (),
     levels: Sequence[float] = (),
 ) -> Figure:
-    page = sheet.page(5.2, 1.2 + 1.9 * len(panels), "\n".join(map(printable, notes)))
+    page = sheet.page(5.2, 1.2 + 1.9 * len(panels), caption_of(notes))
     column = page.panels(len(panels), 1, sharex=True)
     lines = []
     for axes, (quantity, curves) in zip(column, panels.items(), strict=True):

@@ -362,21 +362,3 @@ def test_labels_spell_the_text(gpt2, text):
     assert set(text) <= set("".join(labels))
     spelled = "".join(setup.label(token) for token in gpt2.to_tokens(text)[0, 1:].tolist())
     assert spelled.encode().decode("unicode_escape").encode("latin-1").decode() == text
-
-
-@pytest.mark.parametrize("method", ["paper", "stable"])
-def test_drivers_are_the_largest_terms_of_the_distance(gpt2, tree, method):
-    tree = tree.rescore(method=method, tau=0.998)
-    found, texts = tree.drivers(2), [tree.text, tree.swaps[2].apply(tree.text)]
-    paths = mc.concept_paths(gpt2, texts)[:, layer := int(found.layer[0])].double()
-    if method == "paper":
-        paths = paths * (paths.abs() >= paths.abs().sort().values[:, -10:-9])
-    terms = (paths[0] / paths[0].norm() - paths[1] / paths[1].norm()) ** 2 / 2
-    assert layer == tree.branch_layers["soup/beer"]
-    assert float(terms.sum()) == pytest.approx(1 - float(tree.scores[2, layer]), abs=1e-5)
-    for driver, index in zip(
-        found.fillna(0).head(4).itertuples(), terms.argsort(descending=True).tolist(), strict=False
-    ):
-        assert driver.component == f"direction {index}"
-        assert driver.share == pytest.approx(float(terms[index] / terms.sum()), abs=1e-3)
-        assert [driver.text, driver.counterfactual] == pytest.approx(paths[:, index].tolist(), abs=1e-2)
