@@ -20,7 +20,7 @@ from ..show.citing import Methods, methods_section, model_phrase
 def _names(tokens: Sequence[str], side: Sequence[str]) -> list[str]:
     words = [token[1:] for token in tokens if token[:1] == " " and token[1:].isalpha()]
     others = [f"“{printable(token, 20)}”" for token in tokens if token[:1] != " " or not token[1:].isalpha()]
-    return list(dict.fromkeys([*sorted(words, key=lambda word: word.lower() in side), *others]))
+    return list(dict.fromkeys([*sorted(words, key=lambda word: word.lower() in side or len(word) < 3), *others]))
 
 
 def token_names(split: Split) -> list[list[str]]:

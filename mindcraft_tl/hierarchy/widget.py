@@ -54,6 +54,7 @@ function render({ model, el }) {
     const dark = Number(getComputedStyle(el).color.match(/[\\d.]+/)?.[0]) > 128;
     if (dark === shown) return;
     picture.innerHTML = model.get("_pictures")[Number(shown = dark)];
+    picture.firstChild.style.maxHeight = `max(79vh, ${picture.firstChild.viewBox.baseVal.height}px)`;
     for (const dot of picture.querySelectorAll("g[id^=split-] use")) {
       const number = dot.closest("g[id^=split-]").id.slice(6), [x, y] = ["x", "y"].map(at => dot.getAttribute(at));
       picture.firstChild.insertAdjacentHTML("beforeend", `<circle class="mc-target" cx="${x}" cy="${y}" r="6"
@@ -78,7 +79,7 @@ export default { render };
 # %% ../../nbs/hierarchy/widget.ipynb #3353f917
 _LOOK = """<style>
 .mc-hierarchy { display: flex; flex-wrap: wrap; gap: 8px 16px; align-items: flex-start }
-.mc-picture { flex: 3 1 480px; min-width: 0; max-width: 860px; max-height: 68vh; overflow: auto }
+.mc-picture { flex: 3 1 480px; min-width: 0; max-width: 860px; max-height: 80vh; overflow: auto }
 .mc-picture > svg { width: 100%; min-width: 440px; height: auto }
 .mc-split { flex: 1 1 300px; min-width: 0 } .mc-split svg { max-width: 100% }
 .mc-target { fill: transparent; stroke-width: 1.5; cursor: pointer; outline: none }
