@@ -50,6 +50,13 @@ def _keys(tables: Sequence[pd.DataFrame]) -> list[str]:
             return steady[:count]
     return list(last.select_dtypes(exclude=["number", "bool"]).columns[:1])
 
+# %% ../../nbs/checkpoints/views.ipynb #92f2a102
+def _line_names(keys: pd.DataFrame) -> "pd.Series[str]":
+    """A number alone says nothing, so it has its column's name in front."""
+    leads = [f"{name} " if pd.api.types.is_numeric_dtype(dtype) else "" for name, dtype in keys.dtypes.items()]
+    rows = keys.itertuples(index=False)
+    return pd.Series([" · ".join(f"{lead}{cell}" for lead, cell in zip(leads, row, strict=True)) for row in rows])
+
 # %% ../../nbs/checkpoints/views.ipynb #7957560e
 @dataclass(frozen=True, eq=False)
 class TableView:
@@ -79,7 +86,7 @@ class TableView:
         numbers = [str(name) for name in frame.select_dtypes(["number", "bool"]) if name not in ("step", *keys)]
         if not numbers or y not in (None, *numbers):
             raise ValueError(f"There is no column of numbers {y or 'to draw'!r} among {list(frame)}. See .results.")
-        lines = frame[keys].astype(str).agg(" · ".join, axis=1) if keys else frame.groupby("step").cumcount()
+        lines = _line_names(frame[keys]) if keys else frame.groupby("step").cumcount().astype(str)
         names = list(dict.fromkeys(lines))
         y = y or [*(name for name in numbers if frame[name].nunique() > 1), *numbers][0]
         means = frame[y].astype(float).groupby([lines, frame["step"]]).mean().unstack()

@@ -5,6 +5,7 @@ import shutil
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import plain
 import pytest
@@ -14,7 +15,9 @@ from explained import assert_explained
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.progress import reporting
+from mindcraft_tl.checkpoints.figure import Panel, draw_series
 from mindcraft_tl.checkpoints.steps import in_order
+from mindcraft_tl.show.canvas import Sheet
 from tests.studies.test_runs import contents
 
 TEXT, PAIRS = "a red cat sat", "red/old cat/dog"
@@ -182,6 +185,15 @@ def test_any_call_is_kept_and_drawn(call, run, tmp_path):
             sizes = [float(each.distances[-1][ours][:, theirs].mean()) for each in series.results]
             assert list(line.get_ydata()) == pytest.approx(sizes, rel=1e-4)
     assert len(drawn) == {"hierarchy": 3}.get(call, 2)
+
+
+def test_doubling_steps_leave_the_figure_its_type_size():
+    panel = Panel("loss", np.ones((1, 5)))
+    figures = [draw_series(Sheet(), steps, [""], [panel], []) for steps in (range(5), [0, 1, 32, 1000, 143_000])]
+    for figure in figures:
+        figure.draw_without_rendering()
+    linear, logarithmic = (figure.axes[0] for figure in figures)
+    assert logarithmic.get_xscale() == "symlog" and logarithmic.xaxis.label.get_size() == linear.xaxis.label.get_size()
 
 
 def test_version_1_opens_and_a_newer_one_does_not(tmp_path):

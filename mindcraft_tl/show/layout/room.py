@@ -55,9 +55,10 @@ def room_around(axes: Axes, box: Bbox, margins: "np.ndarray", em: float, rendere
 def length_for_ticks(axis: Axis, renderer: RendererBase) -> float:
     if not (axis.get_visible() and isinstance(axis.get_major_locator(), FixedLocator)):
         return 0
-    across, (low, high) = axis is axis.axes.xaxis, axis.get_view_interval()
+    across, scaled = axis is axis.axes.xaxis, axis.get_transform().transform
+    low, high = scaled(axis.get_view_interval())
     labels, sizes = axis.get_majorticklabels(), []
-    for place, label in zip(axis.get_majorticklocs(), labels, strict=False):
+    for place, label in zip(scaled(axis.get_majorticklocs()), labels, strict=False):
         box, em = label.get_window_extent(renderer), pixels(renderer, float(label.get_fontsize()))
         if label.get_rotation() % 90:
             sizes.append((place, 1.7 * em))
