@@ -12,8 +12,11 @@ hierarchy, and uses it again.
 
 import argparse
 import time
+from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,7 +29,7 @@ import mindcraft_tl as mc
 from mindcraft_tl.hierarchy.agreement import nearness_of, share_agreeing
 from mindcraft_tl.hierarchy.contexts import CONTEXTS, fill_in
 from mindcraft_tl.hierarchy.growing import grow
-from mindcraft_tl.hierarchy.words import read_words
+from mindcraft_tl.hierarchy.words import Taxonomy, read_words
 
 DATA = Path(__file__).resolve().parents[2] / "shared/data/categories"
 ANIMALS = ("water_animal", "bird", "ground_mammal", "amphibian_reptile", "insect")
@@ -42,7 +45,7 @@ OWN = {
 }
 
 
-def load(options):
+def load(options: Namespace) -> tuple[Any, Any, Any]:
     """The model for us, and for plain `transformers`. They share their weights."""
     torch.manual_seed(0)
     if options.width:
@@ -56,7 +59,7 @@ def load(options):
     return mc.load(hf, tokenizer=tokenizer, device="cpu"), hf, tokenizer
 
 
-def read(model, words, name, options):
+def read(model: Any, words: Any, name: str, options: Namespace) -> mc.ConceptHierarchy:
     path = options.keep and options.keep / f"{Path(options.model).name}-{options.shuffled}-{name}-{len(words)}.mchier"
     if path and path.exists():
         return mc.ConceptHierarchy.load(path)
@@ -66,7 +69,7 @@ def read(model, words, name, options):
     return found
 
 
-def public_set(name, per_class):
+def public_set(name: str, per_class: int) -> Taxonomy:
     """Of BLESS, `per_class` words at even steps through each class in alphabetical order. 0 takes all."""
     if name == "essli":
         paths = read_words(DATA / "essli-2008.csv").categories
@@ -82,10 +85,10 @@ def public_set(name, per_class):
     return paths
 
 
-def between_halves(found, rounds=20):
+def between_halves(found: mc.ConceptHierarchy, rounds: int = 20) -> float:
     """Spearman's ρ between the pairs' layers in the trees of two random halves of the contexts; the mean of rounds."""
 
-    def layers(half):
+    def layers(half: np.ndarray) -> np.ndarray:
         even = np.full((1, len(half)), 1 / len(half))
         growth = grow(found.rule, found.arrays.each[half], found.n_layers, found.arrays.lengths, even)
         return replace(found, growth=growth).pair_splits()
@@ -95,13 +98,13 @@ def between_halves(found, rounds=20):
     return np.mean([spearmanr(layers(a), layers(b))[0] for a, b in halves])
 
 
-def ranked_agreement(alike, found):
+def ranked_agreement(alike: np.ndarray, found: mc.ConceptHierarchy) -> float:
     """Of any `[word, word]` that is high for near words."""
     ranks = rankdata(alike, "dense").reshape(alike.shape)
     return share_agreeing(ranks, nearness_of([found.categories[word] for word in found.words]), np.ones(len(alike)))
 
 
-def best_cosine(hf, tokenizer, found):
+def best_cosine(hf: Any, tokenizer: Any, found: mc.ConceptHierarchy) -> float:
     """The cosine of the states at each word's last token, averaged over the contexts, at the layer that agrees best."""
     total = 0
     for context in found.contexts:
@@ -114,7 +117,7 @@ def best_cosine(hf, tokenizer, found):
     return max(ranked_agreement(layer.numpy(), found) for layer in total)
 
 
-def agreement(options):
+def agreement(options: Namespace) -> None:
     model, hf, tokenizer = load(options)
     for name in options.sets:
         found = read(model, paths := public_set(name, options.per_class), name, options)
@@ -128,13 +131,13 @@ def agreement(options):
         print(pd.DataFrame(rows.values(), rows, ["agreement", "ρ of halves", "structure"]).round(3), flush=True)
 
 
-def structure(options):
+def structure(options: Namespace) -> None:
     model, *_ = load(options)
     for name, words in OWN.items():
         print(name, read(model, words.split(), name, options).structure, flush=True)
 
 
-def some_words(count):
+def some_words(count: int) -> list[str]:
     """Everyday words of one token or several: ours, then GPT-2's vocabulary."""
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     tokens = tokenizer.convert_ids_to_tokens(range(5_000, 30_000))
@@ -142,7 +145,7 @@ def some_words(count):
     return list(dict.fromkeys([*OWN["things"].split(), *OWN["common animals"].split(), *words]))[:count]
 
 
-def plain_distances(hf, tokenizer, context, words, bos):
+def plain_distances(hf: Any, tokenizer: Any, context: str, words: Sequence[str], bos: int) -> torch.Tensor:
     """One batched pass over the prompts for each cut, with logits for the last token alone."""
     filled = [fill_in(context, word) for word in words]
     rows = [[bos, *tokenizer.encode(each.text)] for each in filled]
@@ -153,7 +156,7 @@ def plain_distances(hf, tokenizer, context, words, bos):
         start, end = (1 + len(tokenizer.encode(each.text[:at].rstrip())) for at in each.spans[0])
         mask[row, 0, end:, start:end] = False
 
-    def hide(_, args, kwargs):
+    def hide(_: object, args: Any, kwargs: dict[str, Any]) -> Any:
         return args, kwargs | {"attention_mask": mask}
 
     found = []
@@ -169,11 +172,11 @@ def plain_distances(hf, tokenizer, context, words, bos):
     return torch.stack(found)
 
 
-def some_contexts(count):
+def some_contexts(count: int) -> list[str]:
     return [CONTEXTS["noun"][len(CONTEXTS["noun"]) * step // count] for step in range(count)]
 
 
-def speed(options):
+def speed(options: Namespace) -> None:
     """The whole call against the distances alone. Both sides are warmed up on three words."""
     model, hf, tokenizer = load(options)
     words, contexts = some_words(options.words or 200), some_contexts(options.contexts)
@@ -189,13 +192,13 @@ def speed(options):
     )
 
 
-def memory(options):
+def memory(options: Namespace) -> None:
     """With the figure, the summary and `distances`."""
     model, *_ = load(options)
     words, contexts = some_words(options.words or 2_000), some_contexts(options.contexts)
     mc.concept_hierarchy(model, contexts[:1], words[:2])
 
-    def work():
+    def work() -> None:
         found = mc.concept_hierarchy(model, contexts, words)
         print(found.settings, found.distances.shape, found.plot(), found.summary()[:80], sep="\n")
 

@@ -140,7 +140,7 @@ def _draw_split(axes: Axes, plan: _Plan, number: int) -> None:
         axes.plot([x, x, reach], [y, level, level], solid_capstyle="butt", **style)
     if split.interval:
         low, high = (end - 0.4 if layer is None else layer for layer in split.interval)
-        band = {"color": ink(), "alpha": 0.11, "linewidth": 3.2, "solid_capstyle": "butt", "zorder": 1}
+        band: dict[str, Any] = {"color": ink(), "alpha": 0.11, "lw": 3.2, "solid_capstyle": "butt", "zorder": 1}
         axes.plot([low - 0.4, high + 0.4], [y, y], gid=f"interval-{number}", **band)
     _draw_dot(axes, plan, number, x, y)
 
@@ -148,8 +148,7 @@ def _draw_split(axes: Axes, plan: _Plan, number: int) -> None:
 def _draw_dot(axes: Axes, plan: _Plan, number: int, x: float, y: float) -> None:
     split, colour = plan.found.splits[number], plan.colour(words_under(plan.found, number))
     face = ground() if split.weak else colour
-    look = {"color": colour, "markerfacecolor": face, "markeredgewidth": 0.9, "markersize": 4.2, "zorder": 3}
-    axes.plot([x], [y], "o", gid=f"split-{number}", **look)
+    axes.plot([x], [y], "o", color=colour, mfc=face, mew=0.9, markersize=4.2, zorder=3, gid=f"split-{number}")
 
 # %% ../../nbs/hierarchy/figure.ipynb #44d5452d
 def _draw_group(axes: Axes, plan: _Plan, number: int) -> None:

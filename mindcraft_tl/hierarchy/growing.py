@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['ByContext', 'DRAWS', 'draw_weights', 'Profiles', 'profiles_of', 'Growth', 'grow']
 
-# %% ../../nbs/hierarchy/growing.ipynb #ab0d9af1
+# %% ../../nbs/hierarchy/growing.ipynb #b6d7beee
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -51,12 +52,7 @@ def profiles_of(
 
 # %% ../../nbs/hierarchy/growing.ipynb #0a4d86b7
 def _medians(each: ByContext, weights: Float[Array, "draw context"]) -> Float[Array, " draw"]:
-    last = []
-    for layers in each:
-        for layer in layers:  # noqa: B007
-            pass
-        last.append(layer)
-    finals = np.array(last)
+    finals = np.array([deque(layers, maxlen=1)[0] for layers in each])
     return np.array([np.median(draw.astype(np.float32) @ finals) for draw in weights], float)
 
 

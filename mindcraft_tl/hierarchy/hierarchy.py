@@ -121,7 +121,7 @@ class _Tested(_Tabled):
 
     def _summary(self, tests: list[tuple[str, Agreement | CoarseBeforeFine]]) -> Prose:
         untested = "Give categories to test the tree's agreement with them, and “coarse before fine”."
-        results = [test.summary() for _, test in tests] or [untested] * (self.structure.found is not False)
+        results = [str(test.summary()) for _, test in tests] or [untested] * (self.structure.found is not False)
         return Prose(" ".join([*text.summary_sentences(self), *results]))
 
     def summary(self, taxonomy: WordsLike | None = None) -> Prose:

@@ -79,7 +79,7 @@ class Rule(ABC):
 def first_above(curves: Float[Array, "*batch layer"], level: Array | float) -> Int[Array, "*batch"]:
     """`n_layers` for a curve that never is."""
     above = curves > level
-    return np.where(above.any(-1), above.argmax(-1), curves.shape[-1])
+    return np.asarray(np.where(above.any(-1), above.argmax(-1), curves.shape[-1]))
 
 # %% ../../nbs/hierarchy/rules.ipynb #e0ae21db
 FRACTION, LEAST_TAU = 0.25, 1e-6

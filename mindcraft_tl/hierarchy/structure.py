@@ -42,7 +42,7 @@ def spread_of(gaps: Float[Array, "context pair"], lengths: Int[Array, " word"]) 
         pattern -= length * (pattern @ length) / max(length @ length, 1e-9)
         total += pattern
         squares += pattern @ pattern
-    signal = max(total @ total - squares, 0) / count / (count - 1)
+    signal = max(float(total @ total - squares), 0) / count / (count - 1)
     if signal == 0:
         return Spread(0, 0)
     return Spread(float(np.sqrt(signal / len(total)) / gaps.mean()), float(signal * count**2 / (total @ total)))
@@ -92,8 +92,8 @@ def judge_structure(spread: Spread | None, familiarity: Array | None, words: Seq
     if not (reason := _doubt(spread, median, len(words))):
         found = True if spread else None
         reason = "the contexts agree on it" if spread else "that takes four words and two contexts"
-    figures = (spread.contrast, spread.consistency) if spread else (None, None)
-    return Structure(found, reason, *figures, median, unfamiliar)
+    contrast, consistency = (spread.contrast, spread.consistency) if spread else (None, None)
+    return Structure(found, reason, contrast, consistency, median, unfamiliar)
 
 
 def structure_sentences(structure: Structure) -> list[str]:

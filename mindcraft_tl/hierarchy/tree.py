@@ -20,7 +20,7 @@ Array: TypeAlias = NDArray[Any]
 # %% ../../nbs/hierarchy/tree.ipynb #89210c74
 def pairs_between(ours: Int[Array, " a"], theirs: Int[Array, " b"], n_words: int) -> Int[Array, " a*b"]:
     low, high = np.minimum.outer(ours, theirs), np.maximum.outer(ours, theirs)
-    return np.ravel(low * n_words - low * (low + 3) // 2 + high - 1)
+    return np.asarray(low * n_words - low * (low + 3) // 2 + high - 1).ravel()
 
 
 def square(by_pair: Array) -> Array:
@@ -38,7 +38,7 @@ class Tree:
         joined, n = self.linkage[::-1, :2].astype(int), len(self.linkage) + 1
         sizes = np.concatenate([np.ones(n), self.linkage[:, 3]])[joined]
         joined = np.where(sizes[:, :1] > sizes[:, 1:], joined[:, ::-1], joined)
-        return np.where(joined < n, -1 - joined, 2 * n - 2 - joined)
+        return np.asarray(np.where(joined < n, -1 - joined, 2 * n - 2 - joined))
 
     @cached_property
     def spans(self) -> Int[Array, "split 3"]:

@@ -119,7 +119,7 @@ class Words:
 _UNSEEN = "\0\ufeff\u200b"
 
 
-def _tidy(entries: Iterable[Entry], strip: bool) -> Iterator[Entry]:
+def _tidy(entries: Iterable[tuple[object, tuple[str, ...]]], strip: bool) -> Iterator[Entry]:
     spellings: dict[str, str] = {}
     for word, path in entries:
         if word is None or word is pd.NA or (isinstance(word, float) and pd.isna(word)):
