@@ -72,19 +72,20 @@ def progress_bar(description: str, total: int, unit: str) -> Iterator[Bar]:
 @contextmanager
 def passing_bars() -> Iterator[type[Bar] | None]:
     """Gives the `tqdm_class` for `from_pretrained`: `None` if the user has turned the hub's bars on or off for good."""
-    from huggingface_hub import constants, utils
+    from huggingface_hub import constants
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
     from transformers.utils import logging
 
     def ours(_: object, arguments: tuple[Any, ...], options: dict[str, Any]) -> Bar:
         return Bar(*arguments, **options | ({} if logging.is_progress_bar_enabled() else {"disable": True}))
 
-    ours_to_hide = constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not utils.are_progress_bars_disabled()
+    ours_to_hide = constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not are_progress_bars_disabled()
     before = logging.set_tqdm_hook(ours)
     try:
         if ours_to_hide:
-            utils.disable_progress_bars()
+            disable_progress_bars()
         yield Bar if ours_to_hide else None
     finally:
         logging.set_tqdm_hook(before)
         if ours_to_hide:
-            utils.enable_progress_bars()
+            enable_progress_bars()

@@ -136,7 +136,8 @@ def head_map(
         axes.set_yticks([*numbers, strip + tall / 2], [*(f"head {head}" for head in numbers), "MLP"])
         axes.set_ylim(-0.5, strip + tall)
     if dotted := list(dots):
-        axes.scatter(*np.transpose(dotted), s=8, color="white", edgecolors=INK, linewidths=0.5)
+        xs, ys = np.transpose(dotted)
+        axes.scatter(xs, ys, s=8, color="white", edgecolors=INK, linewidths=0.5)
     for layer, head in frames:
         bottom, height = (strip, tall) if head is None else (head - 0.5, 1)
         axes.add_patch(Rectangle((layer - 0.5, bottom), 1, height, fill=False, ec=INK, lw=0.8, clip_on=False))

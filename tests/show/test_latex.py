@@ -33,6 +33,9 @@ def results(tiny_folder, tmp_path_factory):
     words = {"%": ["$5", "50%", "7"], "_": ["a_b", "cat", "dog"]}
     hierarchy = mc.concept_hierarchy(model, ["a {} is", "the {} now"], words)
     prompts = ["a $5 b", "c $5 d"], ["a 6% b", "c 6% d"]
+    kept = tmp_path_factory.mktemp("series")
+    mc.series([tiny_folder("llama")], lambda each: mc.probe_check(each, CONTEXTS, "red/old"), kept, steps=[0])
+    series = mc.Series.load(kept)
     flow = mc.concept_flow(model, *prompts, components="words")
     rows = [{"text": f"{n} red kites.", "word": "red", "replacement": "old", "group": "%_"[n % 2]} for n in range(24)]
     study = mc.study(model, rows, tmp_path_factory.mktemp("study"))
@@ -58,6 +61,7 @@ def results(tiny_folder, tmp_path_factory):
         lens.read(model, "a $5", top=1),
         mc.verdicts(model, tree, n=0),
         flow,
+        *(series, series.results[0]),
     ]
 
 
@@ -85,7 +89,8 @@ def public_kinds(base=Result):
 def test_every_column_of_every_result_is_explained(results):
     for name in mc.__all__:
         getattr(mc, name)
-    assert not public_kinds() - set(map(type, results)), "Add one of each to `results`."
+    missing = [kind.__name__ for kind in public_kinds() - set(map(type, results))]
+    assert not missing, f"Add one of each to `results`: {missing}"
     for result in results:
         assert_explained(result, *tables(result))
 
