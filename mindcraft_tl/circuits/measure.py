@@ -23,8 +23,6 @@ from .places import Place, placed, runs_of
 from ..flow.question import AlignedPair
 from ..heads.reference import Reference
 from mindcraft_tl.model import (
-    HEAD_OUT,
-    MLP_OUT,
     Effect,
     Metric,
     Patch,
@@ -34,6 +32,7 @@ from mindcraft_tl.model import (
     measure_effects,
     measure_shares,
     score,
+    sites,
 )
 
 # %% ../../nbs/circuits/measure.ipynb #4da6abf9
@@ -52,7 +51,7 @@ class Testbed:
 # %% ../../nbs/circuits/measure.ipynb #7792dd28
 def _patches(bed: Testbed, index: int, parts: Sequence[Component], backward: bool) -> list[Patch]:
     return [
-        Patch(MLP_OUT if head is None else HEAD_OUT, layer, run[backward], run[not backward], head)
+        Patch(sites.MLP_OUT if head is None else sites.HEAD_OUT, layer, run[backward], run[not backward], head)
         for (layer, head), rows in placed(parts, bed.places, index).items()
         for run in runs_of(bed.pairs[index].alignment, rows, bed.setup.hooked)
     ]
@@ -94,11 +93,11 @@ def _to_means(
     in_use = {layer for layer, _ in kept}
     for layer, values in zip(layers, means.unbind(1), strict=True):
         if layer not in in_use:
-            yield Patch(HEAD_OUT, layer, range(len(values)), values)
+            yield Patch(sites.HEAD_OUT, layer, range(len(values)), values)
             continue
         for head in range(values.shape[1]):
             for run in _ablated(len(values), kept.get((layer, head), set())):
-                yield Patch(HEAD_OUT, layer, run, values[run.start : run.stop, head], head)
+                yield Patch(sites.HEAD_OUT, layer, run, values[run.start : run.stop, head], head)
 
 # %% ../../nbs/circuits/measure.ipynb #97ae957e
 def _levels(

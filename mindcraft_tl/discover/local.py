@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..base.swaps import Swap
 from .words import Slot, around, find_slots, forms, related
-from ..model import fill_blanks, judge, vocabulary
+from ..model import encoders
 
 # %% ../../nbs/discover/local.ipynb #e9de013c
 LIKENESS = 12.0
@@ -37,7 +37,7 @@ def _form_in_context(slot: Slot, log_probs: Float[Tensor, " vocabulary"]) -> str
     votes: dict[str, float] = defaultdict(float)
     likeliest = log_probs.topk(CONSIDERED)
     for log_prob, index in zip(likeliest.values.tolist(), likeliest.indices.tolist(), strict=True):
-        possible = forms(vocabulary().entries[index].strip(), slot.opens_sentence)
+        possible = forms(encoders.vocabulary().entries[index].strip(), slot.opens_sentence)
         for form in possible:
             votes[form] += 1.5**log_prob / len(possible)  # flattened, so that no one filler decides
     return max(sorted(slot.forms), key=votes.__getitem__)
@@ -47,8 +47,10 @@ def propose(slot: Slot, log_probs: Float[Tensor, " vocabulary"]) -> list[Proposa
     """The replacements that fit `slot` best, best first."""
     form = _form_in_context(slot, log_probs)
     space = " " * slot.pieces[0].endswith(" ")
-    best = (log_probs + LIKENESS * vocabulary().likeness(slot.word)).topk(CONSIDERED)
-    ranked = zip((vocabulary().entries[index] for index in best.indices.tolist()), best.values.tolist(), strict=True)
+    best = (log_probs + LIKENESS * encoders.vocabulary().likeness(slot.word)).topk(CONSIDERED)
+    ranked = zip(
+        (encoders.vocabulary().entries[index] for index in best.indices.tolist()), best.values.tolist(), strict=True
+    )
     proposals = (
         Proposal(slot, word, fit)
         for entry, fit in ranked
@@ -86,7 +88,7 @@ def _sentences(proposal: Proposal) -> tuple[str, str]:
 
 # %% ../../nbs/discover/local.ipynb #32995cd8
 def _passed(proposals: list[Proposal]) -> list[Verdict]:
-    judged = judge([_sentences(proposal) for proposal in proposals]).tolist() if proposals else []
+    judged = encoders.judge([_sentences(proposal) for proposal in proposals]).tolist() if proposals else []
     return [
         Verdict(proposal, contradicts)
         for proposal, (contradicts, follows) in zip(proposals, judged, strict=True)
@@ -101,7 +103,7 @@ def suggest_locally(text: str, n: int) -> list[Swap]:
     """Up to `n` swaps, each of another word, best first."""
     if not (slots := find_slots(text, max(MIN_SLOTS, 3 * n))):
         return []
-    filled = zip(slots, fill_blanks([slot.pieces for slot in slots]), strict=True)
+    filled = zip(slots, encoders.fill_blanks([slot.pieces for slot in slots]), strict=True)
     proposals = {slot: propose(slot, log_probs) for slot, log_probs in filled}
     half = PROPOSED // 2
     verdicts = _passed([each for slot in slots for each in proposals[slot][:half]])

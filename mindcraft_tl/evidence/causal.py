@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .check import TreeCheck, branching
 from .inseparable import layer_column
-from ..model import RESID_IN, Hooks, Model, Patch, Setup, measure_shares, predict
+from ..model import Hooks, Model, Patch, Setup, measure_shares, predict, sites
 from ..show.canvas import Sheet, Target
 from ..show.columns import Column
 from ..show.curves import draw_curves
@@ -37,7 +37,7 @@ def causal_tree(setup: Setup, tree: ConceptTree) -> ConceptTree:
 def _embedding_shares(setup: Setup, causal: ConceptTree) -> Float[Tensor, "pair 1"]:
     pairs = CAUSAL.encode(setup, causal.prompt_pairs)
     lasts = ([range(len(prompt) - 1, len(prompt)) for prompt in pair.tokens] for pair in pairs)
-    found = measure_shares(setup, pairs, [[[Patch(RESID_IN, 0, ours, theirs)]] for ours, theirs in lasts])
+    found = measure_shares(setup, pairs, [[[Patch(sites.RESID_IN, 0, ours, theirs)]] for ours, theirs in lasts])
     return torch.stack([shares for _, shares in found])
 
 # %% ../../nbs/evidence/causal.ipynb #fc0adfb6

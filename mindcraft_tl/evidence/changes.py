@@ -19,7 +19,7 @@ from ..base.conversations import rewrite
 from ..base.pairs import PromptPair
 from ..base.progress import progress_bar
 from ..base.text import printable
-from ..model import RESID_IN, Setup, hook_name
+from ..model import Setup, sites
 from ..trees.methods import Method
 from ..trees.replay import setup_of
 from ..trees.tree import ConceptTree
@@ -110,7 +110,7 @@ def _nudge(stream: Tensor, hook: object) -> Tensor:
 def other_rounding(setup: Setup, tree: ConceptTree) -> tuple[str, Setup]:
     if tree.provenance.dtype == "float32":
         return ROUNDINGS[0], setup.but(rounded=True)
-    return ROUNDINGS[1], setup_of(setup.model, tree, [*setup.hooks, (hook_name(0, RESID_IN), _nudge)])
+    return ROUNDINGS[1], setup_of(setup.model, tree, [*setup.hooks, (sites.hook_name(0, sites.RESID_IN), _nudge)])
 
 # %% ../../nbs/evidence/changes.ipynb #4b8eef00
 AT_ONCE = 256

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..base.tokens import Tokens
 from .check import TreeCheck
-from ..model import PATTERN, RESID_IN, VALUE, Hooks, Model, read
+from ..model import Hooks, Model, read, sites
 from ..show.canvas import Sheet, Target
 from ..show.columns import LAYER, Column
 from ..show.curves import draw_curves
@@ -97,10 +97,10 @@ def propagation(model: Model, tree: ConceptTree, *, fwd_hooks: Hooks = ()) -> Pr
     """By layer: the cosine of values, the cosine of successive residual differences, and attention to the swap."""
     setup = replay(model, tree, fwd_hooks)
     original, *others = tree.tokens
-    streams, values = read(setup, tree.tokens, [RESID_IN, VALUE])
+    streams, values = read(setup, tree.tokens, [sites.RESID_IN, sites.VALUE])
     differences = streams[1:] - streams[:1]
     previous = torch.nn.functional.pad(differences, (0, 0, 1, -1))
-    looks = read(setup, [original], [PATTERN])[0][0].mean(1)
+    looks = read(setup, [original], [sites.PATTERN])[0][0].mean(1)
     attention = torch.stack([looks[:, changed_positions(original, other)[0]].sum(-1) for other in others])
     settled = direction_cosine(previous, differences, streams[:1].norm(dim=-1))
     alike = cosine(values[:1].flatten(2), values[1:].flatten(2))

@@ -19,7 +19,7 @@ from ..discover.suggest import choose_llm, suggest_pairs
 from .bench import Workbench
 from .session import Session, check_count
 from .widgets import Explorer
-from ..model import Hooks, Model, Setup, check_hooks
+from ..model import Hooks, Model, Setup
 from ..trees.build import TreeAnswers, concept_tree
 from ..trees.choosing import change_method, choose_method, held_k
 from ..trees.methods import Method
@@ -72,7 +72,7 @@ def explore(
     if text is None:
         raise TypeError("The text is missing. Call explore(model, text), or explore(tree) for a tree you have.")
     suggest = partial(suggest_pairs, model, llm=choose_llm(llm, llm_model))
-    hooks = check_hooks(model, fwd_hooks)
+    hooks = Setup(model, fwd_hooks=fwd_hooks).hooks
     if isinstance(text, ConceptTree):
         if (pairs, prepend_bos, chat, answers) != (None, None, False, None):
             raise TypeError("A tree brings its own pairs, answers, prepend_bos and chat. Leave those out.")

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .alignment import Alignment, Runs, joined
 from .rows import role_rows
-from ..model import HEAD_OUT, MLP_OUT, RESID_OUT, Patch
+from ..model import Patch, sites
 
 # %% ../../nbs/flow/plan.ipynb #b847229c
 Components: TypeAlias = bool | Literal["words"]
@@ -74,10 +74,12 @@ class Plan:
 # %% ../../nbs/flow/plan.ipynb #d1406d4e
 def patch_sets(plan: Plan, blocks: Blocks, layers: Sequence[int] | None) -> list[list[Patch]]:
     streams, components = plan.distinct
-    sets = [[Patch(RESID_OUT, layer, *run) for run in runs] for runs in streams for layer in range(blocks.n_layers)]
+    sets = [
+        [Patch(sites.RESID_OUT, layer, *run) for run in runs] for runs in streams for layer in range(blocks.n_layers)
+    ]
     for runs in components:
         for layer, head in blocks.components(layers):
-            sets.append([Patch(MLP_OUT if head is None else HEAD_OUT, layer, *run, head) for run in runs])
+            sets.append([Patch(sites.MLP_OUT if head is None else sites.HEAD_OUT, layer, *run, head) for run in runs])
     return sets
 
 # %% ../../nbs/flow/plan.ipynb #8c873ca5

@@ -16,18 +16,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..base.progress import progress_bar
-from ..model import HEAD_OUT, LogOdds, Patch, Setup, Trial, patch, read, require_heads
+from ..model import LogOdds, Patch, Setup, Trial, patch, read, require_heads, sites
 
 # %% ../../nbs/heads/each_head.ipynb #88fa7996
 Examples: TypeAlias = Sequence[tuple[Trial, Trial, LogOdds]]
 
 
 def _scan_one(setup: Setup, clean: Trial, corrupt: Trial, metric: LogOdds) -> tuple[Tensor, Tensor]:
-    (z,) = read(setup, [clean.prompt], [HEAD_OUT], [[clean.at]])
+    (z,) = read(setup, [clean.prompt], [sites.HEAD_OUT], [[clean.at]])
     start = clean.at % len(corrupt.prompt)
     n_layers = setup.shape.n_layers - (corrupt.places.start > start and not setup.hooked)
     trials = [
-        replace(corrupt, patches=[Patch(HEAD_OUT, layer, range(start, start + 1), z[:, layer, head], head)])
+        replace(corrupt, patches=[Patch(sites.HEAD_OUT, layer, range(start, start + 1), z[:, layer, head], head)])
         for layer, head in product(range(n_layers), range(setup.shape.n_heads))
     ]
     found = patch(setup, [corrupt, *trials], metric)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..base.records import Bos
 from .inputs import TextOrTokens, as_prompts, check_indices
 from .sets import by_layer, check_heads
-from ..model import HEAD_OUT, Hook, Model, Setup, Whereabouts, editing_heads, read_whole
+from ..model import Hook, Model, Setup, Whereabouts, editing_heads, read, sites
 
 # %% ../../nbs/heads/patching.ipynb #941725db
 def _to_source(z: Tensor, where: Whereabouts, heads: list[int], targets: list[int], values: Tensor) -> Tensor:
@@ -54,7 +54,8 @@ def patch_heads(
     targets = sources if target_at is None else check_indices("target_at", target_at, model.cfg.n_ctx)
     if len(targets) != len(sources) or len(set(targets)) < len(targets):
         raise ValueError(f"source_at is {sources} and target_at is {targets}. Give each source a target of its own.")
-    found = zip(layers.items(), read_whole(setup, prompt, HEAD_OUT, list(layers)).unbind(1), strict=True)
+    (outputs,) = read(setup, [prompt], [sites.HEAD_OUT], [range(len(prompt))], list(layers))
+    found = zip(layers.items(), outputs.unbind(1), strict=True)
     edits = {
         layer: partial(_to_source, heads=chosen, targets=targets, values=z[sources][:, chosen])
         for (layer, chosen), z in found

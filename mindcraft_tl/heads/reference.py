@@ -21,7 +21,7 @@ from ..base.alignment import MAX_WORDS, matching_places
 from ..base.progress import progress_bar
 from ..base.tokens import Tokens
 from .sets import Head, by_layer
-from ..model import HEAD_OUT, Setup, read
+from ..model import Setup, read, sites
 
 # %% ../../nbs/heads/reference.ipynb #fae937da
 Words: TypeAlias = list[Tokens]
@@ -84,7 +84,7 @@ def _outputs(setup: Setup, prompts: Sequence[Tokens], heads: Sequence[Head]) -> 
     with progress_bar("Averaging heads", len(prompts), "prompt") as bar:
         for start in range(0, len(prompts), count):
             some = prompts[start : start + count]
-            (z,) = read(setup, some, [HEAD_OUT], [range(len(prompt)) for prompt in some], layers)
+            (z,) = read(setup, some, [sites.HEAD_OUT], [range(len(prompt)) for prompt in some], layers)
             yield from z[:, rows, columns].split(list(map(len, some)))
             bar.update(len(some))
 

@@ -31,7 +31,7 @@ from ..show.result import Result
 
 # %% ../../nbs/heads/scores.ipynb #fafc91c5
 KINDS = ("token", "concept")
-KIND, VERSION = "head scores", 1
+KIND, VERSION = "head scores", 2
 
 
 @dataclass(frozen=True)

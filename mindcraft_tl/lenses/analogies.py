@@ -24,7 +24,7 @@ from .arithmetic import answered, inner_products, sum_cosines
 from .lens import Lens, Lenses, check_lenses, lens
 from .pairs import Task
 from .questions import Questions, check_word, load_tasks, parse_sum
-from ..model import RESID_OUT, Hooks, Model, Setup, read
+from ..model import Hooks, Model, Setup, read, sites
 
 # %% ../../nbs/lenses/analogies.ipynb #43358e19
 PREFIX = "The next word is "
@@ -135,7 +135,7 @@ def analogies(
     check_word_count(sum(map(len, words.values())))
     prompts = [prompt for task in words for prompt in word_prompts(setup, prefixes[task], words[task])]
     rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}  # tasks can share words
-    (found,) = read(setup, list(rows), [RESID_OUT])
+    (found,) = read(setup, list(rows), [sites.RESID_OUT])
     states = found[[rows[prompt] for prompt in prompts]].split([len(listed) for listed in words.values()])
     outcomes = _outcomes(setup, named, asked, states, controls, seed)
     sources = {name: task.note for name, task in asked.items() if task.note}
@@ -161,7 +161,7 @@ def analogy(
     if len(words) == (first := len(set(query))):
         raise ValueError("There are no candidates besides the words of the sum. Give some possible answers.")
     check_word_count(len(words))
-    states = through(read(setup, word_prompts(setup, prefix, words), [RESID_OUT])[0], lens)
+    states = through(read(setup, word_prompts(setup, prefix, words), [sites.RESID_OUT])[0], lens)
     rows = []
     for layer, vectors in enumerate(states.unbind(1)):
         cosines = sum_cosines(

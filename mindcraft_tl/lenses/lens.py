@@ -24,7 +24,7 @@ from ..base.text import plural
 from ..heads.sets import Head, all_heads, by_layer, check_heads, grid_of
 from . import figures as views
 from .table import MAX_TOP, TOKEN_COLUMNS, LensTable, read_states, top_tokens
-from ..model import RESID_OUT, Hooks, Model, Setup, Shape, ov_sum, require_finite, warn_if_processed
+from ..model import Hooks, Model, Setup, Shape, ov_sum, require_finite, sites, warn_if_processed
 from ..show.canvas import Sheet, Target
 from ..show.citing import Paper
 from ..show.columns import Column
@@ -78,7 +78,7 @@ class Lens(Result):
         if states.shape[-1] != len(self.matrix):
             raise ValueError(
                 f"The lens {self.name!r} takes {len(self.matrix)} numbers, and this site has {states.shape[-1]}. "
-                f"Read a site in the residual stream of {self.provenance.model}, such as {RESID_OUT!r}."
+                f"Read a site in the residual stream of {self.provenance.model}, such as {sites.RESID_OUT!r}."
             )
         with torch.autocast("cpu", enabled=False):
             return states @ self.matrix

@@ -19,7 +19,7 @@ from ..base.conversations import PromptLike, check_prompt
 from ..base.records import Provenance, Run
 from ..heads.inputs import check_indices
 from . import figures as views
-from ..model import RESID_OUT, Setup, decode_states, read
+from ..model import Setup, decode_states, read, sites
 from ..show.canvas import Sheet, Target
 from ..show.captions import describe
 from ..show.columns import Column
@@ -95,7 +95,7 @@ def read_states(
     layers = _chosen("layers", range(setup.shape.n_layers) if layers is None else layers, setup.shape.n_layers)
     after_bos = range(setup.starts_with_bos(prompt) and len(prompt) > 1, len(prompt))
     positions = _chosen("positions", after_bos if positions is None else positions, len(prompt))
-    (states,) = read(setup, [prompt], [RESID_OUT], [positions], layers)
+    (states,) = read(setup, [prompt], [sites.RESID_OUT], [positions], layers)
     frames = {}
     for name, matrix in matrices.items():
         for layer, chosen in zip(layers, states.unbind(1), strict=True):

@@ -25,7 +25,7 @@ from . import tree_figure as views
 from .analogies import check_word_count, through
 from .lens import Lenses, check_lenses
 from .questions import check_word
-from ..model import RESID_OUT, Hooks, Model, Setup, read
+from ..model import Hooks, Model, Setup, read, sites
 from ..show.canvas import Sheet, Target
 from ..show.columns import Column
 from ..show.result import Result
@@ -115,7 +115,7 @@ def _slots(setup: Setup, text: Prompt, swap: Swap, unrelated: Sequence[str], at:
 def _centred(setup: Setup, groups: Sequence[list[tuple[Tokens, int]]]) -> Float[Tensor, "pair 2 layer d_model"]:
     """The first two states of each group, less the mean of its others."""
     rows = {slot: row for row, slot in enumerate(dict.fromkeys(slot for group in groups for slot in group))}
-    (states,) = read(setup, [prompt for prompt, _ in rows], [RESID_OUT], [[place] for _, place in rows])
+    (states,) = read(setup, [prompt for prompt, _ in rows], [sites.RESID_OUT], [[place] for _, place in rows])
     grouped = (states[[rows[slot] for slot in group]] for group in groups)
     return torch.stack([each[:2] - each[2:].mean(0) for each in grouped])
 

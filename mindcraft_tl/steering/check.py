@@ -20,7 +20,7 @@ from ..base.conversations import Prompt, PromptLike
 from ..base.progress import progress_bar
 from ..base.text import plural
 from ..base.tokens import Tokens
-from ..model import OUTPUT, Divergence, Hooks, Model, Patch, Setup, Trial, outputs_of, patch, read
+from ..model import Divergence, Hooks, Model, Patch, Setup, Trial, patch, predict, read
 from ..show.canvas import Sheet, Target
 from ..show.columns import Column
 from ..show.curves import draw_curves
@@ -88,10 +88,10 @@ def with_random(vectors: Float[Tensor, "layer ..."], count: int, seed: int) -> F
 # %% ../../nbs/steering/check.ipynb #a8352e88
 def _divergences(setup: Setup, text: Tokens, other: Tokens, site: str, pushes: Tensor) -> Float[Tensor, " 1+trial"]:
     """From the counterfactual's output to the text's, and then to each steered one."""
-    own, output = read(setup, [text, other], [site, OUTPUT])
+    (own,) = read(setup, [text, other], [site])
     last = range(len(text) - 1, len(text))
     patches = [Patch(site, layer, last, value[None]) for draw in own[0] + pushes for layer, value in enumerate(draw)]
-    target = Divergence(outputs_of(setup, output[1:]).log_probs()[0])
+    target = Divergence(predict(setup, [other])[0])
     return patch(setup, [Trial(text), *(Trial(text, [each]) for each in patches)], target)
 
 # %% ../../nbs/steering/check.ipynb #30c9b2df

@@ -25,9 +25,6 @@ from ..base.records import Bos, Chat, Provenance, Run
 from ..base.storage import PathLike, damaged, read_result, write_result
 from ..base.swaps import Pair, Swap
 from mindcraft_tl.model import (
-    RESID_IN,
-    RESID_OUT,
-    VALUE,
     Hook,
     Hooks,
     Model,
@@ -36,6 +33,7 @@ from mindcraft_tl.model import (
     check_positions,
     editing_at,
     read,
+    sites,
     warn_if_processed,
 )
 from ..show.canvas import Sheet, Target
@@ -46,7 +44,7 @@ from ..show.result import Result
 from .contexts import Sides, read_sides
 
 # %% ../../nbs/steering/directions.ipynb #b8bea72d
-SPACES = {"residual": RESID_IN, "value": VALUE}
+SPACES = {"residual": sites.RESID_IN, "value": sites.VALUE}
 
 
 def check_space(space: str) -> str:
@@ -154,7 +152,7 @@ def _place(of: _Differences, layer: int | None, after_block: int | None, space: 
         raise TypeError("Give either layer, a block's input, or after_block, a block's output as a flow counts it.")
     if after_block is not None and check_space(space) == "residual":
         block = whole_number("after_block", after_block, 0, last)
-        return block, RESID_OUT, of.after_blocks[block]
+        return block, sites.RESID_OUT, of.after_blocks[block]
     if after_block is not None:
         layer = whole_number("after_block", after_block, 0, last - 1) + 1
     layer = whole_number("layer", layer, 0, last)
@@ -257,7 +255,7 @@ def concept_direction(
         )
     prompts = setup.tokens(texts)
     warn_if_processed(model)
-    found = read(setup, prompts, [RESID_IN, VALUE, RESID_OUT])
+    found = read(setup, prompts, [sites.RESID_IN, sites.VALUE, sites.RESID_OUT])
     means, consistency = zip(*(mean_difference(*each.tensor_split([len(sides.texts)])) for each in found), strict=True)
     tensors = dict(zip(TENSORS, means + consistency[:2], strict=True))
     return Direction(sides, setup.run(prompts), setup.provenance, **tensors)

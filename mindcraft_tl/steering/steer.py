@@ -24,18 +24,18 @@ from ..base.progress import progress_bar
 from ..base.text import plural, printable
 from ..base.tokens import Tokens
 from mindcraft_tl.model import (
-    OUTPUT,
-    RESID_OUT,
     Hooks,
+    LogOdds,
     Model,
     Positions,
     Setup,
+    Trial,
     Written,
     check_positions,
     editing_at,
     generate,
-    outputs_of,
-    read,
+    patch,
+    sites,
 )
 from ..show.captions import describe
 from .check import with_random
@@ -47,11 +47,7 @@ from .texts import COLUMNS, SteeredTexts
 def perplexity(setup: Setup, prompt: Tokens, written: Tokens) -> float:
     if not written:
         return math.nan
-    text = prompt + written[:-1]
-    (rows,) = read(setup, [text], [OUTPUT], [range(len(prompt) - 1, len(text))])
-    parts = zip(rows.split(64), torch.tensor(written, device="cpu").split(64), strict=True)
-    log_probs = [outputs_of(setup, part).log_probs().gather(1, tokens[:, None]) for part, tokens in parts]
-    return float(torch.cat(log_probs).mean().neg().exp())
+    return float((-patch(setup, [Trial(prompt)], LogOdds([written]), "Scoring texts") / len(written)).exp())
 
 # %% ../../nbs/steering/steer.ipynb #7222ec25
 def repeats(written: Tokens) -> float:
@@ -85,7 +81,7 @@ class _Writing:
         def step() -> None:
             steps.append(done(len(pushes)))
 
-        hook = editing_at(self.after_block, RESID_OUT, self.pos, lambda x: x + pushes[:, None].to(x))
+        hook = editing_at(self.after_block, sites.RESID_OUT, self.pos, lambda x: x + pushes[:, None].to(x))
         written = generate(setup, prompt, [hook], len(pushes), self.count, self.temperature, self.seed, step)
         done(len(pushes) * (self.count - len(steps)))  # texts that ended early
         return written

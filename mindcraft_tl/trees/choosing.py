@@ -11,7 +11,7 @@ from types import EllipsisType
 from typing import Any
 
 from ..base.checks import whole_number
-from ..model import VALUE
+from ..model import sites
 from .methods import NAMED, PRESETS, Method
 from .methods.functions import Unsaved, name_of
 
@@ -59,7 +59,7 @@ class Scoring:
     method: str
     k: int | None
     tau: float
-    site: str = VALUE
+    site: str = sites.VALUE
     at: int | str = "last"
     basis: str | None = None  # "svd", or a function's name followed by "()"
     score: str | None = None

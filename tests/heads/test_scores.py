@@ -164,6 +164,11 @@ def test_version_1_with_a_fingerprint_still_knows_its_model(gpt2):
     assert old.search.provenance.weights == mc.lens(gpt2, old.top("token", 2)).provenance.weights
 
 
+def test_version_2_keeps_its_first_token():
+    saved = mc.HeadScores.load(ROOT / "tests/files/heads-v2.mcheads")
+    assert (saved.search.first_token, saved.token.shape) == ("</s>", (4, 4))
+
+
 def rows(layers=2, heads=3):
     return [{"layer": a, "head_idx": b, "score": a - b / 8} for a, b in np.ndindex(layers, heads)][::-1]
 

@@ -18,7 +18,6 @@ from ..anatomy.hooks import has_global_hooks
 from ..anatomy.sites import FINAL_STATE
 from .forward import LOGITS
 from .setup import Setup
-from .unembedding import decode_states as decode_states
 from .unembedding import directions, unembed, unembedding_of
 
 # %% ../../../nbs/model/engine/outputs.ipynb #6023b3e6

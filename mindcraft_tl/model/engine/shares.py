@@ -53,7 +53,8 @@ def _measure_some(
         text, other = pair.tokens
         return Trial(text, [_filled(each, len(text), ending, runs[other, ending]) for each in patches], ending=ending)
 
-    asked = [(*each, patches) for *each, own in zip(pairs, metrics, sets, strict=True) for patches in [(), *own]]
+    rows = zip(pairs, metrics, sets, strict=True)
+    asked = [(pair, metric, patches) for pair, metric, own in rows for patches in [(), *own]]
     trials = [[trial(pair, patches, ending) for ending in metric.endings] for pair, metric, patches in asked]
     if (longest := max(each.length for own in trials for each in own)) > setup.model.cfg.n_ctx:
         raise ValueError(f"With a patch a prompt has {longest:,} tokens, past the context window. Shorten it.")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Spectra', 'LARGE_LAYER', 'KIND', 'VERSION', 'MEMORY_LIMIT', 'Spectrum', 'decompose', 'layer_spectra',
-           'value_spectrum']
+           'value_spectrum', 'check_values']
 
 # %% ../../../nbs/model/weights/spectra.ipynb #f2f0fce2
 import json
@@ -23,9 +23,9 @@ from xxhash import xxh3_128
 
 from ...base.checks import whole_number
 from ...base.storage import read_result, write_result
-from ..anatomy.architecture import Model, check_model, shape_of
+from ..anatomy.architecture import Model, attention_layers, check_model, shape_of
 from .fingerprints import edit_marks
-from .matrices import value_weights
+from .matrices import check_readable, value_weights
 from .provenance import warn_if_processed
 
 # %% ../../../nbs/model/weights/spectra.ipynb #30e27f40
@@ -131,3 +131,10 @@ def value_spectrum(model: Model, layer: int, head: int | None = None) -> Spectru
     if head is None:
         return Spectrum(whole.vectors.clone(), whole.values.clone())
     return Spectrum(heads.vectors[head].clone(), heads.values[head].clone())
+
+# %% ../../../nbs/model/weights/spectra.ipynb #5272dcfa
+def check_values(model: Model) -> None:
+    """Refuse a model whose W_V cannot be read, before it is run."""
+    for layer in attention_layers(model):
+        check_readable(model, layer)
+    warn_if_processed(model)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from ...base.pairs import PromptPair
 from ...flow.citing import MEDIATION, metric_sentences
-from ...model import RESID_OUT, Patch, Setup, measure_shares
+from ...model import Patch, Setup, measure_shares, sites
 from ...show.citing import Paper
 from .effects import Effects
 from .output import OutputMethod, stack_effects
@@ -18,7 +18,7 @@ from .output import OutputMethod, stack_effects
 # %% ../../../nbs/trees/methods/causal.ipynb #8a535223
 def last_token_patches(pair: PromptPair, n_layers: int) -> list[list[Patch]]:
     ours, theirs = (range(len(tokens) - 1, len(tokens)) for tokens in pair.tokens)
-    return [[Patch(RESID_OUT, layer, ours, theirs)] for layer in range(n_layers)]
+    return [[Patch(sites.RESID_OUT, layer, ours, theirs)] for layer in range(n_layers)]
 
 # %% ../../../nbs/trees/methods/causal.ipynb #6c92949b
 class Causal(OutputMethod):
@@ -49,4 +49,4 @@ class Causal(OutputMethod):
         )
 
 
-CAUSAL = Causal("causal", site=RESID_OUT, tau=0.5)
+CAUSAL = Causal("causal", site=sites.RESID_OUT, tau=0.5)

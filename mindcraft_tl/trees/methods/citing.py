@@ -8,7 +8,7 @@ __all__ = ['MINDCRAFT', 'similarity_sentences']
 # %% ../../../nbs/trees/methods/citing.ipynb #c07abad1
 from collections.abc import Iterator
 
-from ...model import VALUE
+from ...model import sites
 from ...show.citing import Paper
 from .functions import describe_function
 from .settings import Settings
@@ -28,7 +28,7 @@ MINDCRAFT = Paper(
 
 # %% ../../../nbs/trees/methods/citing.ipynb #ccf816e0
 def _steps(method: Settings) -> Iterator[str]:
-    what = "the attention value vector, over all key/value heads," if method.site == VALUE else method.site
+    what = "the attention value vector, over all key/value heads," if method.site == sites.VALUE else method.site
     yield f"read {what} at {'the last token of the swapped word' if method.at == 'word' else method.place}"
     if method.basis == "svd":
         yield "projected it on the singular vectors of W_V, weighted by their singular values (the Concept Path)"

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...base.pairs import PromptPair
-from ...model import VALUE, Setup, encode, sees_only_input
+from ...model import Setup, check_values, encode, sites
 from ...show.citing import Paper
 from ...show.columns import Column
 from mindcraft_tl.trees.methods.activations import (
@@ -30,7 +30,7 @@ from .citing import MINDCRAFT, similarity_sentences
 from .functions import Described, Fitted, name_of
 from .measurement import Measurement
 from .settings import Settings
-from ..paths import check_values, paths_of
+from ..paths import paths_of
 from ..scores import first_below
 
 # %% ../../../nbs/trees/methods/method.ipynb #1176da1c
@@ -56,10 +56,10 @@ class Measuring(Settings):
         """The measurement, for those who need a vector for each prompt."""
         if isinstance(self.basis, Fitted):
             self.basis.check(setup.model)
-        if self.site != VALUE:
+        if self.site != sites.VALUE:
             return read_activations(setup, pairs, self.site, self.at)
         check_values(setup.model)
-        values = read_activations(setup, pairs, VALUE, self.at)
+        values = read_activations(setup, pairs, sites.VALUE, self.at)
         return Activations(values.rows, values.activations, *paths_of(setup, values.activations))
 
     def restore(self, tensors: Mapping[str, Tensor]) -> Measurement:
@@ -110,7 +110,7 @@ class Worded(Scored):
     @property
     def lag(self) -> int:
         """1 if what is read at a layer was written by the blocks before it; 0 if that block had a hand in it."""
-        return int(sees_only_input(self.site))
+        return int(sites.sees_only_input(self.site))
 
     @property
     def meaning(self) -> str:

@@ -13,7 +13,7 @@ import torch
 
 from ...base.pairs import PromptPair
 from ...base.text import plural
-from ...model import RESID_OUT, Setup, measure_reading, swapped_positions
+from ...model import Setup, measure_reading, sites, swapped_positions
 from .effects import Effects
 from .output import OutputMethod, stack_effects
 
@@ -61,4 +61,4 @@ class Read(OutputMethod):
         )
 
 
-READ = Read("read", site=RESID_OUT, tau=0.5)
+READ = Read("read", site=sites.RESID_OUT, tau=0.5)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from ...base.checks import whole_number
-from ...model import VALUE, check_site
+from ...model import sites
 from .functions import Basis, Score, check_function
 
 # %% ../../../nbs/trees/methods/settings.ipynb #2909a898
@@ -30,8 +30,8 @@ def check_basis(basis: str | Basis | None, site: str) -> None:
     if isinstance(basis, str):
         if basis != "svd":
             raise ValueError(f"Unknown basis {basis!r}. Give None, 'svd', a Lens or a function.")
-        if site != VALUE:
-            raise ValueError(f"The basis 'svd' is that of W_V, so it fits the site {VALUE!r}, not {site!r}.")
+        if site != sites.VALUE:
+            raise ValueError(f"The basis 'svd' is that of W_V, so it fits the site {sites.VALUE!r}, not {site!r}.")
     elif basis is not None:
         check_function("basis", basis, "activations, layer")
 
@@ -48,7 +48,7 @@ def check_tau(tau: float, bounded: bool) -> float:
 @dataclass(frozen=True)
 class Settings:
     name: str
-    site: str = VALUE
+    site: str = sites.VALUE
     at: str | int = "last"
     basis: str | Basis | None = None
     k: int | None = None
@@ -58,7 +58,7 @@ class Settings:
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.strip()):
             raise TypeError(f"A method's name is a string, for its captions, not {self.name!r}.")
-        check_site(self.site)
+        sites.check_site(self.site)
         object.__setattr__(self, "at", check_place(self.at))
         check_basis(self.basis, self.site)
         if self.score is not None:

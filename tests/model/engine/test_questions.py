@@ -7,7 +7,7 @@ import torch
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.pairs import PromptPair
-from mindcraft_tl.model import HEAD_OUT, MLP_OUT, Patch, Setup, ask, measure_effects, measure_shares
+from mindcraft_tl.model import Patch, Setup, ask, measure_effects, measure_shares, sites
 from mindcraft_tl.model.anatomy.sites import RESID_OUT
 
 FRANCE = mc.Swap("France", "Italy")
@@ -60,7 +60,11 @@ def test_patches_of_several_layers_together(streams, model, tiny_folder):
     setup, hf = Setup(model), tiny.plain_model(tiny_folder("llama"))
     (pair,) = ask(setup, [PromptPair("a cat is", "a dog is", ("xy", "z"))])
     word, late = range(3, 6), range(6, 8)
-    patches = [Patch(HEAD_OUT, 2, late, late, 1), Patch(HEAD_OUT, 0, word, word, 3), Patch(MLP_OUT, 1, word, word)]
+    patches = [
+        Patch(sites.HEAD_OUT, 2, late, late, 1),
+        Patch(sites.HEAD_OUT, 0, word, word, 3),
+        Patch(sites.MLP_OUT, 1, word, word),
+    ]
     patches += [Patch(RESID_OUT, layer, range(5 + layer, 6 + layer), range(5 + layer, 6 + layer)) for layer in streams]
     ((_, shares),) = measure_shares(setup, [pair], [[patches]])
 
