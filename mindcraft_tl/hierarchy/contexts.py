@@ -9,11 +9,10 @@ __all__ = ['Kind', 'CONTEXTS', 'MAX_CONTEXTS', 'article', 'Filled', 'fill_in', '
 # %% ../../nbs/hierarchy/contexts.ipynb #f93bf46c
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
-
-from torch import Tensor
 
 from ..base.conversations import Prompt, PromptLike, check_prompts, rewrite
 from ..base.pairs import PromptPair, Spans
@@ -126,7 +125,7 @@ def article_notes(contexts: Sequence[Prompt], words: Sequence[str]) -> list[str]
     wrong = [f"{used} {word}" for used in sorted(fixed) for word in words if article(word) != used]
     return [f"A template gives {each!r}. Write 'a/an {{}}' to suit each word." for each in wrong[:1]]
 
-# %% ../../nbs/hierarchy/contexts.ipynb #f1991fbc
+# %% ../../nbs/hierarchy/contexts.ipynb #5d3cc737
 _FRAMES: dict[Kind, tuple[str, ...]] = {
     "noun": ("She pointed to the", "We were talking about", "It is a"),
     "verb": ("They decided to", "You should not", "I will"),
@@ -134,14 +133,24 @@ _FRAMES: dict[Kind, tuple[str, ...]] = {
 }
 
 
+def _vote(noun: float, verb: float, adjective: float) -> Kind:
+    """From log-probabilities. An adjective may follow "the" as a noun does, so it gets a start."""
+    if verb > max(noun, adjective + 2):
+        return "verb"
+    return "adjective" if adjective > max(noun - 2, verb + 2) else "noun"
+
+
+_KNOWN: dict[str, Kind] = {"window": "noun", "understand": "verb", "happy": "adjective"}
+
+
 def guess_kind(setup: Setup, words: Sequence[str]) -> Kind:
     voters = [tokens[0] for word in words if len(tokens := setup.continuation(f" {word}")) == 1]
     if not voters:
         return "noun"
+    voters = [*(setup.continuation(f" {word}")[0] for word in _KNOWN), *voters]
     frames = setup.tokens([frame for frames in _FRAMES.values() for frame in frames])
-    noun, verb, adjective = predict(setup, frames)[:, voters].view(len(_FRAMES), -1, len(voters)).logsumexp(1)
-    votes: dict[Kind, Tensor] = {
-        "verb": (verb > noun) & (verb > adjective + 2),
-        "adjective": (adjective > noun - 2) & (adjective > verb + 2),  # which may follow "the" as a noun does
-    }
-    return next((kind for kind, own in votes.items() if own.sum() > len(voters) / 2), "noun")
+    liking = predict(setup, frames)[:, voters].view(len(_FRAMES), -1, len(voters)).logsumexp(1)
+    votes = [_vote(*own) for own in liking.T.tolist()]
+    checks, votes = votes[: len(_KNOWN)], votes[len(_KNOWN) :]
+    kind, count = Counter(votes).most_common(1)[0]
+    return kind if checks == list(_KNOWN.values()) and count > len(votes) / 2 else "noun"

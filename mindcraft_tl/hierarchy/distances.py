@@ -23,6 +23,7 @@ from ..trees.scores import keep_largest, unit_vectors
 HELD = 500_000_000  # bytes
 
 
+@torch.autocast("cpu", enabled=False)
 def divergences(factors: Callable[[int], tuple[Tensor, Tensor]], sizes: Sequence[int]) -> Float[Tensor, "word word"]:
     """`factors` gives `a` and `b` for one of the blocks of words, which have these `sizes`. `b` is changed."""
     rows = [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
@@ -54,11 +55,21 @@ def _compared(blocks: Sequence[Outputs], narrow: bool, notice: Callable[[Tensor]
             notice(chances)
         return a, b.clone() if narrow else b
 
-    with torch.autocast("cpu", enabled=False):
-        return divergences(factors, [len(block.rows) for block in blocks])
+    return divergences(factors, [len(block.rows) for block in blocks])
+
+# %% ../../nbs/hierarchy/distances.ipynb #add9f3e4
+def _several_layers(
+    outputs: Outputs, n_layers: int, together: int, narrow: bool, notice: Callable[[Tensor], None]
+) -> Iterator[Float[Tensor, "word word"]]:
+    rows = torch.arange(len(outputs.rows), device="cpu").view(-1, n_layers).T
+    for some in rows.split(together):
+        factors = outputs[some.flatten().tolist()].factors(narrow)
+        for chances, a, b in zip(*(each.chunk(len(some)) for each in factors), strict=True):
+            notice(chances)
+            yield divergences([(a, b)].__getitem__, [len(a)])
 
 # %% ../../nbs/hierarchy/distances.ipynb #70452b9f
-BLOCK = 6_000_000  # logits at once
+BLOCK = 32_000_000  # logits at once
 
 
 def cut_distances(
@@ -70,6 +81,9 @@ def cut_distances(
     size = max(BLOCK // d_vocab, 1)
     blocks = [cut(setup, tokens[at : at + size], positions[at : at + size]) for at in range(0, len(tokens), size)]
     narrow = len(tokens) > shape.d_model or 8 * len(tokens) * d_vocab > HELD
+    if (together := size // len(tokens)) > 1:
+        yield from _several_layers(blocks[0], shape.n_layers, together, narrow, notice)
+        return
     for layer in range(shape.n_layers):
         yield _compared([block[layer :: shape.n_layers] for block in blocks], narrow, notice)
 

@@ -50,20 +50,23 @@ def moved_most(ours: Float[Array, " token"], theirs: Float[Array, " token"]) -> 
     found = np.full((2, SHOWN), -1)
     for side, signed in enumerate((terms, -terms)):
         rising = np.flatnonzero(signed > 0)
-        best = rising[np.argsort(-signed[rising], kind="stable")[:SHOWN]]
+        if len(rising) > SHOWN:
+            rising = rising[np.argpartition(-signed[rising], SHOWN)[:SHOWN]]
+        best = rising[np.argsort(-signed[rising], kind="stable")]
         found[side, : len(best)] = best
     return found
 
 # %% ../../nbs/hierarchy/meaning.ipynb #cf43994b
 def _at_one_layer(tree: Tree, chances: csr_array) -> Int[Array, "split side shown"]:
-    ordered, found = chances[tree.order], []
-    for start, middle, end in tree.spans:
-        first, second, last = ordered.indptr[[start, middle, end]]
-        tokens, which = np.unique(ordered.indices[first:last], return_inverse=True)
-        ours = np.bincount(which[: second - first], ordered.data[first:second], len(tokens)) / (middle - start)
-        theirs = np.bincount(which[second - first :], ordered.data[second:last], len(tokens)) / (end - middle)
-        found.append(np.append(tokens, -1)[moved_most(ours, theirs)])
-    return np.array(found)
+    ordered = chances[tree.order]
+    tokens, which = np.unique(ordered.indices, return_inverse=True)
+
+    def mean(start: int, end: int) -> Float[Array, " token"]:
+        entries = slice(ordered.indptr[start], ordered.indptr[end])
+        return np.bincount(which[entries], ordered.data[entries], len(tokens)) / (end - start)
+
+    found = [moved_most(mean(start, middle), mean(middle, end)) for start, middle, end in tree.spans.tolist()]
+    return np.append(tokens, -1)[np.array(found)]
 
 
 def split_tokens(
