@@ -70,12 +70,11 @@ def never_after(tree: Tree, layers: Int[Array, "draw split"]) -> Int[Array, "dra
         layers[:, split] = layers[:, [split, *children[children > 0]]].min(1)
     return layers
 
-# %% ../../nbs/hierarchy/tree.ipynb #34864bfe
+# %% ../../nbs/hierarchy/tree.ipynb #bc0ae171
 RECURS = 0.75
 
 
-def recurring(tree: Tree, other: Tree) -> Bool[Array, " split"]:
-    """Whether the words under each split of `tree` are a group of `other`."""
+def _alike(tree: Tree, other: Tree) -> Bool[Array, "split other_split"]:
     n = len(tree.order)
     counts = np.zeros((n + 1, n + 1), np.int16)
     counts[np.argsort(tree.order) + 1, np.argsort(other.order) + 1] = 1
@@ -84,9 +83,21 @@ def recurring(tree: Tree, other: Tree) -> Bool[Array, " split"]:
     ours = counts[end] - counts[start]
     shared = ours[:, last] - ours[:, first]
     either = (end - start).astype(np.int16)[:, None] + (last - first).astype(np.int16) - shared
-    return np.asarray((shared >= np.float32(RECURS) * either).any(1))
+    return np.asarray(shared >= np.float32(RECURS) * either)
+
+
+def recurring(tree: Tree, other: Tree) -> Bool[Array, " split"]:
+    """Whether the words under each split of `tree` are a group of `other`."""
+    return np.asarray(_alike(tree, other).any(1))
 
 # %% ../../nbs/hierarchy/tree.ipynb #a0b0bda1
 def supported(tree: Tree, other: Tree) -> Bool[Array, " split"]:
-    groups = np.where(tree.children > 0, tree.children, np.arange(len(tree.children))[:, None])
-    return np.asarray(recurring(tree, other)[groups].all(1))
+    alike, (smaller, larger) = _alike(tree, other), tree.children.T
+    recurs = alike.any(1)
+    found = recurs[smaller.clip(0)] & recurs[larger.clip(0)]
+    lone = np.flatnonzero(smaller < 0)
+    place = np.argsort(other.order)[-1 - smaller[lone], None]
+    inside = (other.spans[:, 0] <= place) & (place < other.spans[:, 2])
+    rest = larger[lone]
+    found[lone] = (alike[lone] & inside).any(1) & ((rest < 0) | (alike[rest.clip(0)] & ~inside).any(1))
+    return np.asarray(found)

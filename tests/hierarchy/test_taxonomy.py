@@ -12,7 +12,7 @@ from planted_words import everyday, planted
 from scipy.cluster.hierarchy import linkage
 
 from mindcraft_tl.hierarchy.agreement import nearness_of, share_agreeing
-from mindcraft_tl.hierarchy.tree import Tree, recurring
+from mindcraft_tl.hierarchy.tree import Tree, recurring, supported
 
 WORDS = [f"w{number:02}" for number in range(16)]
 
@@ -87,3 +87,15 @@ def test_a_group_recurs_with_three_quarters_of_its_words():
     ours, theirs = ([set(np.concatenate(tree.sides(split))) for split in range(24)] for tree in (a, b))
     expected = [any(len(x & y) >= 0.75 * len(x | y) for y in theirs) for x in ours]
     assert recurring(a, b).tolist() == expected and 0 < sum(expected) < 24
+
+
+@pytest.mark.parametrize(
+    ("place", "recurs"), [(10, True), (95, False), (0.1, False)], ids=["beside them", "elsewhere", "among them"]
+)
+def test_one_word_against_a_group_recurs_only_if_it_still_stands_beside_that_group(place, recurs):
+    def tree(stray):
+        return Tree(linkage(np.array([stray, 0, 1, 2.5, 4.5, 100, 101, 103])[:, None], "ward"))
+
+    ours = tree(12)
+    (split,) = (number for number in range(7) if ours.sides(number)[0].tolist() == [0])
+    assert sorted(ours.sides(split)[1]) == [1, 2, 3, 4] and supported(ours, tree(place))[split] == recurs

@@ -91,7 +91,8 @@ def _amount(row: Mapping[Any, Any]) -> str:
 
 def _story_in_words(rows: pd.DataFrame, a: str, b: str, relative: bool) -> Iterator[str]:
     effect, *layers = rows.to_dict("records")
-    yield f"The effect is {effect['in_a']:.3g} nats in {a} and {effect['in_b']:.3g} in {b}: {_amount(effect)}."
+    ours, theirs = (f"{effect[side]:.3g}".replace("-", "−") for side in ("in_a", "in_b"))
+    yield f"The effect is {ours} nats in {a} and {theirs} in {b}: {_amount(effect)}."
     leaves, arrives = (shift(row["difference"], row["low"], row["high"], relative) for row in layers)
     if rows.difference.notna().all():
         yield f"In {b} it leaves the swapped words {leaves}, and arrives {arrives}."
@@ -199,8 +200,16 @@ def _check_same_question(flows: Mapping[str, ConceptFlow], allowed: bool) -> lis
                 raise ValueError(f"{notes[0]} Give both the same answers. {ASKING}")
     return notes
 
+# %% ../../../nbs/evidence/compare/flows.ipynb #ea3cb74b
+def _unsolved(flows: Mapping[str, ConceptFlow]) -> Iterator[str]:
+    for name, flow in flows.items():
+        if failed := flow.solved.count(False):
+            where = f" in {failed:,} of the {len(flow.pairs):,} pairs" if len(flow.pairs) > 1 else ""
+            yield f"The model of {name!r} does not prefer the answers given{where}."
+
 
 def compare_flows(
     flows: Mapping[str, ConceptFlow], origins: Mapping[str, Origin], caveats: list[str], allowed: bool
 ) -> FlowComparison:
-    return FlowComparison(results=flows, origins=origins, caveats=[*caveats, *_check_same_question(flows, allowed)])
+    caveats = [*caveats, *_check_same_question(flows, allowed), *_unsolved(flows)]
+    return FlowComparison(results=flows, origins=origins, caveats=caveats)

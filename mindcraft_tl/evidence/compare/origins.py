@@ -45,6 +45,7 @@ def _facets(origin: Origin) -> list[str]:
         source.quantisation or source.dtype,
         "with hooks" if origin.run.hooked else "no hooks",
         f"weights {source.weights[:8]}" if source.weights else "",
+        "chat" if origin.run.chat else "BOS" if origin.run.prepend_bos else "no BOS",
     ]
 
 # %% ../../../nbs/evidence/compare/origins.ipynb #428ce037

@@ -87,3 +87,11 @@ def test_other_questions_are_refused(llama, flows):
     assert "other answers" in mc.compare(answered, allow_different_prompts=True).summary()
     with pytest.raises(ValueError, match="built differently"):
         mc.compare([flows["silenced"], flow_of(llama, prepend_bos=False)])
+
+
+def test_a_model_that_fails_the_task_is_named_and_bos_tells_two_flows_apart(llama):
+    wrong = next(two for two in (("x", "y"), ("y", "x")) if not flow_of(llama, TEXTS[:1], answers=two).solved[0])
+    result = mc.compare([flow_of(llama, TEXTS[:1], answers=wrong, prepend_bos=bos) for bos in (True, False)])
+    assert list(result.results) == ["BOS", "no BOS"]
+    for said in (result.summary(), " ".join(result.notes)):
+        assert "The model of 'BOS' does not prefer the answers given." in said
