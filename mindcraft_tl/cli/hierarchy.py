@@ -50,7 +50,7 @@ def hierarchy(
     from mindcraft_tl.hierarchy.build import concept_hierarchy
 
     asked = _request(_source(words), template, kind, method, prompts)
-    check_outputs(figure, save, report, newick, *([Path(words[0])] if asked["words"] == words[0] else []))
+    check_outputs(figure, save, report, newick, inputs=[Path(words[0])] if asked["words"] == words[0] else [])
     result = concept_hierarchy(model.load(), **asked, **prompts.arguments)
     if save:
         result.save(save)

@@ -8,6 +8,7 @@ __all__ = ['FIGURE_FORMATS', 'Report', 'FigureFile', 'AsJson', 'check_outputs', 
 # %% ../../nbs/cli/outputs.ipynb #a506cd89
 import io
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,7 +22,7 @@ FigureFile = Annotated[Path | None, typer.Option(help="Draw the result to a .png
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
 
 # %% ../../nbs/cli/outputs.ipynb #1ff2b661
-def check_outputs(figure: Path | None, *others: Path | None) -> None:
+def check_outputs(figure: Path | None, *others: Path | None, inputs: Iterable[Path] = ()) -> None:
     from mindcraft_tl.base.storage import check_destination
 
     if figure and figure.suffix.lower() not in FIGURE_FORMATS:
@@ -29,6 +30,8 @@ def check_outputs(figure: Path | None, *others: Path | None) -> None:
     paths = [check_destination(path).resolve() for path in (figure, *others) if path]
     if len(set(paths)) < len(paths):
         raise ValueError("Two outputs have the same file name. Give each its own.")
+    if read := [path for path in inputs if path.expanduser().resolve() in paths]:
+        raise ValueError(f"{str(read[0])!r} is an input, which would be lost. Give the output another name.")
 
 # %% ../../nbs/cli/outputs.ipynb #67d5ba7a
 def save_figure(figure: Any, path: Path) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Float, Int
 
-from ..base.conversations import Prompt, PromptLike
+from ..base.conversations import Prompt, PromptLike, rewrite
 from ..base.progress import progress_bar
 from ..base.records import Bos, Chat
 from ..base.tokens import Tokens
@@ -35,7 +35,7 @@ from .rules import Rule, choose_rule
 from .structure import MADE_UP, familiarity_of
 from .tree import Array
 from .words import Words, WordsLike, check_count, read_words
-from ..model import Hooks, Model, Setup
+from ..model import Hooks, Model, Setup, ask
 from ..trees.methods import Method
 
 # %% ../../nbs/hierarchy/build.ipynb #cde6370d
@@ -100,6 +100,15 @@ def _measure(setup: Setup, rule: Rule, contexts: Sequence[Prompt], words: Sequen
     total /= len(contexts)
     return _Found(total, familiarity_of(to_made_up) if extra else None, likeliest)
 
+# %% ../../nbs/hierarchy/build.ipynb #8d80abea
+def _as_asked(setup: Setup, context: Prompt, words: Sequence[str]) -> Prompt:
+    end = len(str(context))
+    if not (spaces := end - len(str(context).rstrip())):
+        return context
+    typed = pair_of(*(fill_in(context, word) for word in words[:2]))
+    dropped = min(spaces, len(str(typed.text)) - len(str(ask(setup, [typed])[0].text)))
+    return rewrite(context, [(end - dropped, end, "")]) if dropped else context
+
 # %% ../../nbs/hierarchy/build.ipynb #c843fc9c
 def _checked(
     setup: Setup, rule: Rule, contexts: Sequence[Prompt], words: Sequence[str]
@@ -139,6 +148,8 @@ def concept_hierarchy(
     if not contexts:
         kind = kind or guess_kind(Setup(model), given.words)
         contexts = CONTEXTS[kind]
+    if rule.of_output:
+        contexts = tuple(dict.fromkeys(_as_asked(setup, context, given.words) for context in contexts))
     prompts, notes = _checked(setup, rule, contexts, given.words)
     lengths: Int[Array, " word"] = np.array([len(tokens) for tokens in prompts[:n]])
     with pooling(len(contexts), n_layers, n * (n - 1) // 2) as pool:

@@ -10,7 +10,7 @@ import math
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -18,6 +18,7 @@ import pandas as pd
 from ..base.checks import whole_number
 from ..base.text import in_words, printable
 from .columns import Column
+from .labels import spelt_apart
 from .latex import escape
 
 # %% ../../nbs/show/table.ipynb #b81b6337
@@ -82,7 +83,7 @@ class Shown:
 
 # %% ../../nbs/show/table.ipynb #68a132f8
 def shown_columns(frame: pd.DataFrame, meanings: Mapping[str, Column], digits: int | None = None) -> list[Shown]:
-    """The columns of `frame`, as text. An empty `problem` is left out."""
+    """The columns of `frame`, as text. An empty `problem` is left out, and cells that differ look different."""
     frame = frame if frame.index.names == [None] else frame.reset_index()
     problems = [bool(each) for each in frame["problem"].fillna("")] if "problem" in frame else [False] * len(frame)
     shown = []
@@ -96,7 +97,8 @@ def shown_columns(frame: pd.DataFrame, meanings: Mapping[str, Column], digits: i
         heading = printable(name.replace("_", " ") if known and name.isidentifier() else name)
         numeric = pd.api.types.is_numeric_dtype(series) and not pd.api.types.is_bool_dtype(series)
         shown.append(Shown(heading, cells, numeric, column.meaning, (column.dash or "no value") if dashed else ""))
-    return shown
+    spelt = spelt_apart({cell for column in shown for cell in column.cells})
+    return [replace(column, cells=[spelt[cell] for cell in column.cells]) for column in shown]
 
 # %% ../../nbs/show/table.ipynb #66baf31a
 def dash_notes(columns: Sequence[Shown]) -> list[str]:

@@ -227,3 +227,20 @@ def test_the_command(tiny_folder, tmp_path, capsys, found):
     assert [split["layer"] for split in json.loads(printed.out)["splits"]] == [split.layer for split in found.splits]
     assert "There is no file 'ox'" in printed.err and words.read_text().startswith("word")
     assert (tmp_path / "h.nwk").read_text().strip() == mc.ConceptHierarchy.load(tmp_path / "h.mchier").to_newick()
+
+
+def test_a_space_that_ends_a_template_is_left_to_the_next_word_as_in_a_tree(llama):
+    spaced = mc.concept_hierarchy(llama, ["a {} is ", "a {} is"], ["cat", "dog"])
+    effect = mc.concept_tree(llama, "a cat is ", "cat/dog", method="read").effects["cat/dog"]
+    assert spaced.contexts == ("a {} is",) and float(spaced.distances[-1, 0, 1]) == pytest.approx(effect, abs=1e-4)
+    assert spaced.readers(llama).effect == pytest.approx(effect, abs=1e-4)
+    assert mc.concept_hierarchy(llama, "a {} is ", ["cat", "dog"], method="paper").contexts == ("a {} is ",)
+
+
+def test_the_command_reads_a_write_protected_file(tiny_folder, tmp_path, capsys):
+    words = tmp_path / "words.txt"
+    words.write_text("cat\ndog\n")
+    words.chmod(0o444)
+    with pytest.raises(SystemExit) as stop:
+        main(["hierarchy", str(words), "--template", "a {} is", "--model", str(tiny_folder("llama")), "--json"])
+    assert stop.value.code == 0 and json.loads(capsys.readouterr().out)["words"] == ["cat", "dog"]

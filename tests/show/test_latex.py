@@ -153,3 +153,8 @@ def test_what_to_latex_refuses(results):
     for options in ({"label": "tab:a"}, {"label": "a}b", "caption": True}, {"digits": -1}):
         with pytest.raises(ValueError, match=next(iter(options))):
             tree.to_latex(**options)
+
+
+def test_cells_that_differ_only_in_spacing_look_different():
+    frame = pd.DataFrame({"a": ["x y", "two  spaces"], "b": ["x  y", "x y "]})
+    assert [column.cells for column in shown_columns(frame, {})] == [["x y", "two  spaces"], ["x␣␣y", "x y␣"]]

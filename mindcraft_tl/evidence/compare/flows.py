@@ -66,7 +66,8 @@ def _same_cells(a: ConceptFlow, b: ConceptFlow) -> bool:
 
 
 def _same_heads(a: ConceptFlow, b: ConceptFlow) -> bool:
-    return a.heads is not None and b.heads is not None and a.heads.shape == b.heads.shape
+    patched_alike = a.record.components_at_swap == b.record.components_at_swap
+    return patched_alike and a.heads is not None and b.heads is not None and a.heads.shape == b.heads.shape
 
 
 def _components(flow: ConceptFlow) -> Float[Tensor, "draw component"]:
@@ -130,7 +131,10 @@ class FlowDifferences(Compared[ConceptFlow]):
         """How the share of each head and MLP differs from that in the first flow, the largest change first."""
         (first, reference), *others = self.results.items()
         if reference.heads is None or not all(_same_heads(reference, flow) for _, flow in others):
-            raise ValueError("This needs flows with components=True, on models with as many layers and heads.")
+            raise ValueError(
+                "This needs flows with components=True, on models with as many layers and heads. "
+                "Run a flow again if its summary says that its heads leave out the swapped word."
+            )
         names = [f"{layer}.{head}" for layer, head in np.ndindex(*reference.heads.shape)]
         names += [f"MLP {layer}" for layer in range(reference.n_layers)]
         before, frames = _components(reference), []
@@ -168,12 +172,14 @@ class FlowComparison(FlowDifferences):
         heads = self.component_differences() if all(_same_heads(reference, flow) for _, flow in others) else None
         for name, flow in others:
             found += _story_in_words(story[story.b == name], self._short[first], self._short[name], not self.same_depth)
-            if (own := cells[cells.condition == name]).difference.any():
+            if (own := cells[cells.condition == name]).difference.round(2).any():
                 cell = own.to_dict("records")[own.difference.abs().argmax()]
                 place = f"“{printable(flow.labels[cell['row']], 60)}” after layer {cell['layer']}"
                 found.append(f"The share that changes most is that of {place}: {_amount(cell)}.")
             for row in (
-                [] if heads is None else heads[(heads.b == name) & (heads.difference != 0)][:1].to_dict("records")
+                []
+                if heads is None
+                else heads[(heads.b == name) & (heads.difference.round(2) != 0)][:1].to_dict("records")
             ):
                 found.append(f"Among heads and MLPs it is that of {row['component']}: {_amount(row)}.")
         return found

@@ -1,5 +1,7 @@
 """Flows side by side, against the flows' own numbers and a plain bootstrap."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from explained import assert_explained
@@ -95,3 +97,12 @@ def test_a_model_that_fails_the_task_is_named_and_bos_tells_two_flows_apart(llam
     assert list(result.results) == ["BOS", "no BOS"]
     for said in (result.summary(), " ".join(result.notes)):
         assert "The model of 'BOS' does not prefer the answers given." in said
+
+
+def test_heads_of_an_older_file_are_not_set_against_heads_patched_at_the_swap(flows):
+    new = flows["whole"]
+    each = new.each | {"heads": new.each["heads"] / 2, "shares": new.each["shares"] + 1e-6}
+    result = mc.compare({"old": mc.ConceptFlow(replace(new.record, components_at_swap=False), each), "new": new})
+    assert "heads" not in result.summary() and "changes most" not in result.summary()
+    with pytest.raises(ValueError, match="Run a flow again"):
+        result.component_differences()
