@@ -93,7 +93,7 @@ def recurring(tree: Tree, other: Tree) -> Bool[Array, " split"]:
 # %% ../../nbs/hierarchy/tree.ipynb #a0b0bda1
 def supported(tree: Tree, other: Tree) -> Bool[Array, " split"]:
     alike, (smaller, larger) = _alike(tree, other), tree.children.T
-    recurs = alike.any(1)
+    recurs = np.asarray(alike.any(1))
     found = recurs[smaller.clip(0)] & recurs[larger.clip(0)]
     lone = np.flatnonzero(smaller < 0)
     place = np.argsort(other.order)[-1 - smaller[lone], None]
