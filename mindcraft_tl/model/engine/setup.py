@@ -39,7 +39,7 @@ class Setup(Prompter):
         with lock_of(model):  # or another call's hooks would pass for the user's
             self.points: Mapping[str, Any] = model.hook_dict
             self.hooks = check_hooks(model, fwd_hooks)
-            modules = modules_of(model)
+            self._modules = modules = modules_of(model)
             self.watched = self._watched([*hooked_modules(modules), *wrappers_among(modules)])
             self.hooked = bool(self.watched) or has_global_hooks()
             self.twinned = not self.hooked and can_be_twinned(model, modules)
@@ -65,7 +65,7 @@ class Setup(Prompter):
 
     @cached_property
     def provenance(self) -> Provenance:
-        return provenance(self.model)
+        return provenance(self.model, modules=self._modules)
 
     def _watched(self, attached: list[Module]) -> dict[Module, str]:
         """Each module that the user's hooks are on, with its name."""

@@ -108,11 +108,11 @@ def _parts_of(model: Model) -> dict[Module, str]:
 
 # %% ../../../nbs/model/weights/fingerprints.ipynb #ffc5dd26
 @torch.no_grad()
-def weight_fingerprints(model: Model) -> tuple[str, dict[str, str]]:
+def weight_fingerprints(model: Model, modules: Sequence[Module] = ()) -> tuple[str, dict[str, str]]:
     """The checkpoint's, from the diagonals; and one for each part of the model, from the edges."""
     size, parts = min(model.cfg.d_head, 32), _parts_of(model)
     with lock_of(model):  # a pass fetches offloaded weights and puts them away again
-        samples = {module: _samples(module, size) for module in modules_of(model) if module._parameters}
+        samples = {module: _samples(module, size) for module in modules or modules_of(model) if module._parameters}
     diagonals = _as_bytes([each for found, _ in samples.values() for each in found], torch.bfloat16)
     edges = iter(_as_bytes([each for _, found in samples.values() for each in found]))
     by_part: defaultdict[str, list[bytes]] = defaultdict(list)
@@ -121,9 +121,9 @@ def weight_fingerprints(model: Model) -> tuple[str, dict[str, str]]:
     return _of_set(diagonals), {part: _of_set(pieces) for part, pieces in sorted(by_part.items())}
 
 # %% ../../../nbs/model/weights/fingerprints.ipynb #52854b6c
-def code_fingerprint(model: Model) -> str:
+def code_fingerprint(model: Model, modules: Sequence[Module] = ()) -> str:
     """Empty for a model that runs only its libraries' code."""
-    wrappers, digest = wrappers_among(modules_of(model)), xxh3_64()
+    wrappers, digest = wrappers_among(modules or modules_of(model)), xxh3_64()
     for module, function in wrappers.items():
         layers = [layer for layer, block in enumerate(model.blocks) if module in set(block.modules())]
         for setting in (layers, *settings_of(module, function)):

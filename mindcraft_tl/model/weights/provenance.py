@@ -5,11 +5,14 @@
 # %% auto #0
 __all__ = ['has_processed_weights', 'warn_if_processed', 'public_name', 'provenance']
 
-# %% ../../../nbs/model/weights/provenance.ipynb #2fc95422
+# %% ../../../nbs/model/weights/provenance.ipynb #60d90920
 import os
+from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
 from weakref import WeakSet
+
+from torch.nn import Module
 
 from ...base.records import Provenance
 from ...base.warning import warn
@@ -55,13 +58,16 @@ def public_name(name: str) -> str:
     return os.path.basename(os.path.abspath(name)) if is_path else name
 
 # %% ../../../nbs/model/weights/provenance.ipynb #a5895196
-def provenance(model: Model, every_weight: bool = False) -> Provenance:
-    """With `every_weight` it has a checksum too, which sees a change to one entry but reads the whole model."""
+def provenance(model: Model, every_weight: bool = False, modules: Sequence[Module] = ()) -> Provenance:
+    """With `every_weight` it has a checksum too, which sees a change to one entry but reads the whole model.
+
+    `modules` are the model's, if the caller has listed them already.
+    """
     from transformer_lens.utilities.quantization import quantization_method
 
     step = getattr(model.cfg, "checkpoint_value", None)
     unmerged = adapter_names(model.original_model) if is_bridge(model) else None
-    weights, parts = weight_fingerprints(model)
+    weights, parts = weight_fingerprints(model, modules)
     return Provenance(
         model=public_name(str(model.cfg.model_name)),
         model_class=type(model).__name__,
@@ -74,7 +80,7 @@ def provenance(model: Model, every_weight: bool = False) -> Provenance:
         bos_token=bos_token(model.tokenizer),
         weights=weights,
         parts=parts,
-        code=code_fingerprint(model),
+        code=code_fingerprint(model, modules),
         checksum=weights_checksum(model) if every_weight else None,
         vocabulary=None if model.tokenizer is None else vocabulary_fingerprint(model.tokenizer),
         device=device_of(model).type,
