@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,13 @@ import mindcraft_tl as mc
 
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """The libraries and the tests are a million objects, which every full collection would otherwise go through."""
+    import transformer_lens.model_bridge  # noqa: F401
+
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

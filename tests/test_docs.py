@@ -49,7 +49,7 @@ def test_links_resolve(page):
 def narrow_gpt2():
     """GPT-2's layers, heads and tokenizer with few, random weights, on which an example runs in no time."""
     torch.manual_seed(0)
-    network = GPT2LMHeadModel(GPT2Config(n_embd=48, initializer_range=0.2))
+    network = GPT2LMHeadModel(GPT2Config(n_embd=24, initializer_range=0.2))
     return mc.load(network, tokenizer="openai-community/gpt2")
 
 

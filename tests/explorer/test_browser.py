@@ -289,6 +289,23 @@ def test_awkward_text_stays_text_and_fits_the_window(lab, llama):
     assert explorer.evaluate("each => each.scrollWidth <= each.clientWidth && each.getBoundingClientRect().right < 900")
 
 
+def test_clicking_a_split_of_a_hierarchy(lab):
+    found, hostile = everyday(), "<img src=x onerror=alert(1)>"
+    replace(found, words=(hostile, *found.words[1:])).save(lab.folder / "words.mchier")
+    cell = lab.start("view = mc.ConceptHierarchy.load('words.mchier').explore()\nview")
+    panel = cell.locator(".mc-split")
+    cell.get_by_role("button", name="Split 1", exact=True).click()
+    expect(panel).to_contain_text(f"Split 1: layer {found.splits[1].layer}")
+    expect(panel).to_contain_text(", ".join(token_names(found.splits[1])[0]))
+    expect(panel.locator("h4")).to_be_in_viewport()
+    assert len(panel.locator(".mc-curve").get_attribute("points").split()) == found.n_layers
+    assert lab.python("view.split.number") == 1
+    with lab.busy():
+        cell.get_by_role("button", name="Split 0", exact=True).press("Enter")
+        expect(panel).to_contain_text(hostile)
+    assert not panel.locator("img").count()
+
+
 def test_a_saved_notebook_keeps_its_last_state(lab, explorer, llama, browser):
     """Last, because it ends the kernel."""
     from nbconvert import HTMLExporter
@@ -344,20 +361,3 @@ def test_a_saved_notebook_keeps_its_last_state(lab, explorer, llama, browser):
     attention.scroll_into_view_if_needed()
     assert attention.locator(".mc-bare img").evaluate("img => img.decode().then(() => img.clientWidth)") > 300
     assert not attention.inner_text().strip()
-
-
-def test_clicking_a_split_of_a_hierarchy(lab):
-    found, hostile = everyday(), "<img src=x onerror=alert(1)>"
-    replace(found, words=(hostile, *found.words[1:])).save(lab.folder / "words.mchier")
-    cell = lab.start("view = mc.ConceptHierarchy.load('words.mchier').explore()\nview")
-    panel = cell.locator(".mc-split")
-    cell.get_by_role("button", name="Split 1", exact=True).click()
-    expect(panel).to_contain_text(f"Split 1: layer {found.splits[1].layer}")
-    expect(panel).to_contain_text(", ".join(token_names(found.splits[1])[0]))
-    expect(panel.locator("h4")).to_be_in_viewport()
-    assert len(panel.locator(".mc-curve").get_attribute("points").split()) == found.n_layers
-    assert lab.python("view.split.number") == 1
-    with lab.busy():
-        cell.get_by_role("button", name="Split 0", exact=True).press("Enter")
-        expect(panel).to_contain_text(hostile)
-    assert not panel.locator("img").count()

@@ -143,7 +143,7 @@ def test_saving_and_loading(scores, tmp_path):
     loaded = mc.HeadScores.load(path)
     assert loaded.metric == "prob" and loaded.rescore("logprob").to_dict() == scores.to_dict()
     path.write_bytes(path.read_bytes()[:-1] + b"!")
-    write_result(tmp_path / "new", "head scores", 2, "{}", {"other": torch.zeros(1)})
+    write_result(tmp_path / "new", "head scores", 99, "{}", {"other": torch.zeros(1)})
     write_result(tmp_path / "bare", "head scores", 1, "{}", {"other": torch.zeros(1)})
     for name, message in [("a.mcheads", "checksum"), ("new", "Upgrade"), ("bare", "incomplete"), ("none", "no file")]:
         with pytest.raises(ValueError, match=message):

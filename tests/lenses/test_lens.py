@@ -9,6 +9,7 @@ import torch
 from explained import assert_explained
 from pictures import assert_legible, visible_texts
 from plain_heads import plain_llama  # noqa: F401
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import mindcraft_tl as mc
 from tests.model.engine.test_hooks import by_position
@@ -61,7 +62,10 @@ def test_tables_and_decoding_against_plain_transformers(model, llama_hf):
     assert rows["token_id"].tolist() == expected.indices[:, 1:].flatten().tolist()
     np.testing.assert_allclose(rows["probability"], expected.values[:, 1:].flatten(), atol=1e-5)
     cell = rows.query("layer == 2 and position == 4")
-    assert table.tokens[4] == "k" and cell["token"].tolist() == [model.to_string([i]) for i in expected.indices[2, 4]]
+    pieces = model.tokenizer.convert_ids_to_tokens(expected.indices[2, 4].tolist())
+    raw = {piece: bytes([byte]) for byte, piece in bytes_to_unicode().items()}
+    assert table.tokens[4] == "k"
+    assert cell["token"].tolist() == [raw[piece].decode(errors="backslashreplace") for piece in pieces]
     assert lens.decode(model, torch.tensor(states[2, 4]), 3)["token"].tolist() == cell["token"].tolist()
     hooked = lens.read(model, "a $kite$", top=3, fwd_hooks=[("blocks.1.hook_resid_pre", by_position)])
     moved = (hooked.to_frame()["probability"] - table.to_frame()["probability"]).abs()

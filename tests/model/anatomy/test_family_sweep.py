@@ -95,10 +95,10 @@ def test_causal_check(family):
     found, (text, other) = mc.causal_check(family.model, family.tree), family.tree.tokens[:2]
     (own, ours), (theirs, streams) = (run(family.hf, each) for each in (text, other))
     patched = [run(family.hf, text, n, torch.cat([ours[n, :-1], streams[n, -1:]]))[0] for n in range(3)]
-    q = theirs.log_softmax(-1)
-    whole, *left = (float(q.exp() @ (q - logits.log_softmax(-1))) for logits in (own, *patched))
-    assert float(found.output_kl[0]) == pytest.approx(whole, rel=1e-2)
-    np.testing.assert_allclose(found.carried[0], [0, *(1 - each / whole for each in left)], atol=5e-3, rtol=1e-2)
+    p, q = own.log_softmax(-1), theirs.log_softmax(-1)
+    assert float(found.output_kl[0]) == pytest.approx(float(q.exp() @ (q - p)), rel=1e-2)
+    whole, *moved = (float((q.exp() - p.exp()) @ (logits - own)) for logits in (theirs, *patched))
+    np.testing.assert_allclose(found.carried[0], [0, *(each / whole for each in moved)], atol=5e-3, rtol=1e-2)
 
 
 def test_stability_and_controls(family):
