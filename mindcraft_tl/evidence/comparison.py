@@ -55,7 +55,7 @@ class Comparison(Result):
 
     @property
     def notes(self) -> list[str]:
-        notes = [*self.captions, f"Branching layers; a dash or <NA> stands for “{self._never}”. {RANKED_LAST}"]
+        notes = [*self.captions, f"Branching layers; a missing one stands for “{self._never}”. {RANKED_LAST}"]
         if moved := [name for name, lag in self.lags.items() if lag]:
             notes.append(
                 f"Aligned on the block that wrote the difference: the layers of {in_words(moved)} are read before "

@@ -23,7 +23,6 @@ from ..trees.scores import keep_largest, unit_vectors
 HELD = 500_000_000  # bytes
 
 
-@torch.autocast("cpu", enabled=False)
 def divergences(factors: Callable[[int], tuple[Tensor, Tensor]], sizes: Sequence[int]) -> Float[Tensor, "word word"]:
     """`factors` gives `a` and `b` for one of the blocks of words, which have these `sizes`. `b` is changed."""
     rows = [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
@@ -35,9 +34,10 @@ def divergences(factors: Callable[[int], tuple[Tensor, Tensor]], sizes: Sequence
             a, b = factors(block)
             origin = b[0].clone() if origin is None else origin
             b -= origin  # which changes no distance, and leaves less to round
-            products[rows[block], rows[block]] = a @ b.T
-            for other, (c, d) in held.items():
-                products[rows[block], rows[other]], products[rows[other], rows[block]] = a @ d.T, c @ b.T
+            with torch.autocast("cpu", enabled=False):
+                products[rows[block], rows[block]] = a @ b.T
+                for other, (c, d) in held.items():
+                    products[rows[block], rows[other]], products[rows[other], rows[block]] = a @ d.T, c @ b.T
             if not held or sum(c.nbytes + d.nbytes for c, d in held.values()) < HELD:
                 held[block] = a, b
         done += len(held)

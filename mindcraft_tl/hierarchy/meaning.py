@@ -66,7 +66,7 @@ def _at_one_layer(tree: Tree, chances: csr_array) -> Int[Array, "split side show
         return np.bincount(which[entries], ordered.data[entries], len(tokens)) / (end - start)
 
     found = [moved_most(mean(start, middle), mean(middle, end)) for start, middle, end in tree.spans.tolist()]
-    return np.append(tokens, -1)[np.array(found)]
+    return np.asarray(np.append(tokens, -1)[np.array(found)])
 
 
 def split_tokens(
