@@ -9,7 +9,7 @@ __all__ = ['Pass', 'row_passes', 'trie_passes', 'pass_options']
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 import torch
@@ -70,9 +70,9 @@ def trie_passes(
 ) -> Iterator[Pass]:
     """Tries of the prompts, each cut after its last read. Run each pass once, before taking the next."""
     cut = [prompt[: max(at) + 1] for prompt, at in zip(prompts, reads, strict=True)]
-    past = None
-    for trie in pack(cut, budget, limit, [max(at) + 1 - min(at) for at in reads]):
-        past = _inherit(past, trie) if cached else None
+    tries, past = pack(cut, budget, limit, [max(at) + 1 - min(at) for at in reads]), None
+    for trie, following in pairwise(chain(tries, [Trie()])):
+        past = _inherit(past, trie) if cached and (trie.inherited or following.inherited) else None
         known = past.get_seq_length() if past is not None else 0
         places = [
             [(0, path[pos] - known) for pos in reads[i]] for i, path in zip(trie.prompts, trie.paths, strict=True)

@@ -46,11 +46,12 @@ def can_be_twinned(model: Model, modules: Sequence[Module]) -> bool:
         getattr(hf_config(model), "model_type", None) not in PACKABLE or has_processed_weights(model)
     ):
         return False
-    return not any(
-        "forward" in vars(module)
-        or (_wraps(module) and not type(module).__module__.startswith("transformer_lens."))
-        or any(weights is not None and type(weights) is not Parameter for weights in module._parameters.values())
-        for module in modules
+    wrappers = {type(module) for module in modules if "_original_component" in module._modules}
+    weights = {type(each) for module in modules if module._parameters for each in module._parameters.values()}
+    return (
+        weights <= {Parameter, type(None)}
+        and all(kind.__module__.startswith("transformer_lens.") for kind in wrappers)
+        and not any("forward" in module.__dict__ for module in modules)
     )
 
 # %% ../../../nbs/model/engine/twins.ipynb #706e6754
