@@ -23,7 +23,7 @@ TOPICS = {
     "lenses": "Lenses",
     "steering": "Steering",
     "studies": "Studies",
-    "series": "Checkpoints",
+    "checkpoints": "Checkpoints",
     "model": "Models",
     "base": "Swaps and answers",
     "discover": "Suggested pairs",
