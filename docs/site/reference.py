@@ -52,7 +52,7 @@ def members(cls: type) -> Iterator[str]:
             getter = member.fget if isinstance(member, property) else member.func
             title = f"{cls.__name__}.{name}"
             yield f"#### {title} {{#{title}}}\n\nAn attribute. {inspect.getdoc(getter) or ''}\n"
-        elif inspect.isroutine(member) and member.__module__.startswith("mindcraft_tl"):
+        elif inspect.isroutine(member) and getattr(member, "__module__", "").startswith("mindcraft_tl"):
             yield entry(member, f"{cls.__name__}.{name}", 4)
 
 
