@@ -8,14 +8,13 @@ __all__ = ['Array', 'RECURS', 'pairs_between', 'square', 'Tree', 'never_after', 
 # %% ../../nbs/hierarchy/tree.ipynb #5dde8e7c
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from numpy.typing import NDArray
 from scipy.spatial.distance import squareform
 
-Array: TypeAlias = NDArray[Any]
+Array: TypeAlias = np.ndarray
 
 # %% ../../nbs/hierarchy/tree.ipynb #89210c74
 def pairs_between(ours: Int[Array, " a"], theirs: Int[Array, " b"], n_words: int) -> Int[Array, " a*b"]:

@@ -10,18 +10,17 @@ __all__ = ['Array', 'LEVEL', 'RESAMPLES', 'MIN_CLUSTERS', 'too_few', 'unseparate
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import sqrt
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy import stats
 from statsmodels.stats.proportion import proportion_confint
 
 from ..base.statistics import clustered_error
 
 # %% ../../nbs/studies/estimates.ipynb #d7ec0b48
-Array: TypeAlias = NDArray[Any]
+Array: TypeAlias = np.ndarray
 LEVEL, RESAMPLES, MIN_CLUSTERS = 0.95, 1_999, 10
 
 
