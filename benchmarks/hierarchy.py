@@ -1,37 +1,44 @@
-"""Hierarchies: agreement with public taxonomies, the test of structure, speed and memory.
+"""Hierarchies: agreement with public taxonomies, claims on null data, speed and memory.
 
-./run exec python benchmarks/hierarchy.py agreement [--model NAME] [--shuffled] [--sets bless essli] [--per-class 4]
+./run exec python benchmarks/hierarchy.py agreement [--model NAME] [--shuffled] [--sets bless essli] [--cosines]
 ./run exec python benchmarks/hierarchy.py structure [--model NAME] [--shuffled]
-./run exec python benchmarks/hierarchy.py speed [--model NAME] [--words 200] [--contexts 12]
-./run exec python benchmarks/hierarchy.py memory [--model NAME] [--words 2000] [--contexts 12] [--width 64]
+./run exec python benchmarks/hierarchy.py nulls [--model NAME]
+./run exec python benchmarks/hierarchy.py speed [--model NAME] [--release 63c80df]
+./run exec python benchmarks/hierarchy.py large [--model NAME] [--words 2000] [--shape]
 
 The public sets are BLESS (Baroni and Lenci, 2011) and the verbs of the ESSLLI 2008 workshop, in ../shared. The levels
-above BLESS's classes are model-labelled, and the other words are model-written. `--keep FOLDER` saves each "read"
-hierarchy, and uses it again.
+above BLESS's classes are model-labelled, and the other words are model-written. `speed` needs the git history.
 """
 
 import argparse
-import time
+import cProfile
+import pstats
+import subprocess
+import sys
 from argparse import Namespace
-from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.stats import rankdata, spearmanr
-from timing import peak_extra_bytes
+from scipy.cluster.hierarchy import cophenet
+from scipy.spatial.distance import squareform
+from scipy.stats import spearmanr
+from timing import peak_extra_bytes, print_table, race, seconds
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import mindcraft_tl as mc
-from mindcraft_tl.hierarchy.agreement import nearness_of, share_agreeing
+from mindcraft_tl.hierarchy.agreement import nearness_of, score_triples
 from mindcraft_tl.hierarchy.contexts import CONTEXTS, fill_in
-from mindcraft_tl.hierarchy.growing import grow
+from mindcraft_tl.hierarchy.reading import Reading
 from mindcraft_tl.hierarchy.words import Taxonomy, read_words
 
-DATA = Path(__file__).resolve().parents[2] / "shared/data/categories"
+ROOT = Path(__file__).resolve().parents[1]
+EVERYDAY = str(ROOT / "nbs/tutorials/everyday.csv")
+DATA = ROOT.parent / "shared/data/categories"
 ANIMALS = ("water_animal", "bird", "ground_mammal", "amphibian_reptile", "insect")
 PLANTS = ("vegetable", "fruit", "tree")
 OWN = {
@@ -48,29 +55,14 @@ OWN = {
 def load(options: Namespace) -> tuple[Any, Any, Any]:
     """The model for us, and for plain `transformers`. They share their weights."""
     torch.manual_seed(0)
-    if options.width:
-        config = AutoConfig.from_pretrained(options.model, hidden_size=options.width, num_attention_heads=2)
-        hf = AutoModelForCausalLM.from_config(config).eval()
-    else:
-        hf = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).eval()
+    hf = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).eval()
     for weight in hf.parameters() if options.shuffled else ():
         weight.copy_(weight.flatten()[torch.randperm(weight.numel())].view_as(weight))
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     return mc.load(hf, tokenizer=tokenizer, device="cpu"), hf, tokenizer
 
 
-def read(model: Any, words: Any, name: str, options: Namespace) -> mc.ConceptHierarchy:
-    path = options.keep and options.keep / f"{Path(options.model).name}-{options.shuffled}-{name}-{len(words)}.mchier"
-    if path and path.exists():
-        return mc.ConceptHierarchy.load(path)
-    found = mc.concept_hierarchy(model, words=words)
-    if path:
-        found.save(path)
-    return found
-
-
-def public_set(name: str, per_class: int) -> Taxonomy:
-    """Of BLESS, `per_class` words at even steps through each class in alphabetical order. 0 takes all."""
+def public_set(name: str) -> Taxonomy:
     if name == "essli":
         paths = read_words(DATA / "essli-2008.csv").categories
         return {word: tuple(path[0].split("-")[::-1]) for word, path in paths.items()}
@@ -80,61 +72,144 @@ def public_set(name: str, per_class: int) -> Taxonomy:
     paths = {}
     for own, words in classes.items():
         above = ("living", "animal") if own in ANIMALS else ("living", "plant") if own in PLANTS else ("made",)
-        count = min(per_class or len(words), len(words))
-        paths |= {words[len(words) * step // count]: (*above, own) for step in range(count)}
+        paths |= dict.fromkeys(words, (*above, own))
     return paths
 
 
-def between_halves(found: mc.ConceptHierarchy, rounds: int = 20) -> float:
-    """Spearman's ρ between the pairs' layers in the trees of two random halves of the contexts; the mean of rounds."""
-
-    def layers(half: np.ndarray) -> np.ndarray:
-        even = np.full((1, len(half)), 1 / len(half))
-        growth = grow(found.rule, found.arrays.each[half], found.n_layers, found.arrays.lengths, even)
-        return replace(found, growth=growth).pair_splits()
-
-    random = np.random.default_rng(0)
-    halves = (np.array_split(random.permutation(len(found.contexts)), 2) for _ in range(rounds))
-    return np.mean([spearmanr(layers(a), layers(b))[0] for a, b in halves])
+def between_halves(hierarchy: mc.ConceptHierarchy, rounds: int = 20) -> float:
+    """Spearman's ρ between the pairs' heights in the trees of two random halves of the contexts; the mean of rounds."""
+    measurement, random, correlations = hierarchy.measurement, np.random.default_rng(0), []
+    for _ in range(rounds):
+        halves = np.array_split(random.permutation(measurement.gaps), 2)
+        first, second = (cophenet(measurement.join(half.mean(0)).linkage) for half in halves)
+        correlations.append(spearmanr(first, second)[0])
+    return np.mean(correlations)
 
 
-def ranked_agreement(alike: np.ndarray, found: mc.ConceptHierarchy) -> float:
-    """Of any `[word, word]` that is high for near words."""
-    ranks = rankdata(alike, "dense").reshape(alike.shape)
-    return share_agreeing(ranks, nearness_of([found.categories[word] for word in found.words]), np.ones(len(alike)))
+def tree_agreement(distances: np.ndarray, hierarchy: mc.ConceptHierarchy) -> float:
+    """Of Ward's tree on any `[word, word]` squared distances."""
+    heights = squareform(cophenet(Reading.join(squareform(distances, checks=False)).linkage))
+    nearness = nearness_of([hierarchy.categories[word] for word in hierarchy.words])
+    return score_triples(-heights, nearness, np.array(hierarchy.lengths)).value
 
 
-def best_cosine(hf: Any, tokenizer: Any, found: mc.ConceptHierarchy) -> float:
-    """The cosine of the states at each word's last token, averaged over the contexts, at the layer that agrees best."""
+def centred_cosines(hf: Any, tokenizer: Any, hierarchy: mc.ConceptHierarchy) -> torch.Tensor:
+    """`[place, layer, word, word]`, at the word's last token and at the prompt's, averaged over the contexts.
+
+    The mean word is taken from each state first. Without that, all cosines are near 1 and say much less.
+    """
     total = 0
-    for context in found.contexts:
-        filled = (fill_in(context, word) for word in found.words)
-        rows = [[found.tokens[0], *tokenizer.encode(each.text[: each.spans[0][1]])] for each in filled]
+    for context in hierarchy.contexts:
+        filled = [fill_in(context, word) for word in hierarchy.words]
+        rows = [[hierarchy.tokens[0], *tokenizer.encode(each.text)] for each in filled]
+        word_ends = [len(tokenizer.encode(each.text[: each.spans[0][1]])) for each in filled]
         padded = torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, rows)], batch_first=True)
-        states = torch.stack(hf.base_model(padded, output_hidden_states=True).hidden_states)
-        unit = torch.nn.functional.normalize(states[:, range(len(rows)), [len(row) - 1 for row in rows]], dim=-1)
-        total = total + unit @ unit.mT
-    return max(ranked_agreement(layer.numpy(), found) for layer in total)
+        layers = torch.stack(hf.base_model(padded, output_hidden_states=True).hidden_states[1:])
+        places = word_ends, [len(row) - 1 for row in rows]
+        states = torch.stack([layers[:, range(len(rows)), place] for place in places])
+        units = torch.nn.functional.normalize(states - states.mean(2, keepdim=True), dim=-1)
+        total = total + units @ units.mT
+    return total / len(hierarchy.contexts)
 
 
 def agreement(options: Namespace) -> None:
     model, hf, tokenizer = load(options)
     for name in options.sets:
-        found = read(model, paths := public_set(name, options.per_class), name, options)
-        print(f"\n{name}: {found.settings}\n{found.summary()}\n{found.coarse_before_fine().levels}", flush=True)
-        rows = {"read": (found.agreement().value, between_halves(found), found.structure.found)}
-        for method in ("paper", "raw", "stable"):
-            other = mc.concept_hierarchy(model, words=paths, method=method, kind=found.kind)
-            rows[method] = other.agreement().value, between_halves(other), other.structure.found
-        rows["final distances"] = ranked_agreement(-found.distances[-1].numpy(), found), None, None
-        rows["cosine, best layer"] = best_cosine(hf, tokenizer, found), None, None
+        paths = public_set(name)
+        read = mc.concept_hierarchy(model, words=paths, kind="verb" if name == "essli" else "noun")
+        order = read.coarse_before_fine()
+        print(f"\n{name}: {read.settings}\n{read.summary()}\n{order.to_frame()}\n{order.levels}", flush=True)
+        hierarchies = {"read": read}
+        for method in ("paper", "raw", "stable") if options.cosines else ():
+            hierarchies[method] = mc.concept_hierarchy(model, words=paths, method=method, kind=read.kind)
+        rows = {name: (h.agreement().value, between_halves(h), h.structure.found) for name, h in hierarchies.items()}
+        for place, cosines in zip(("word", "last token"), centred_cosines(hf, tokenizer, read), strict=True):
+            rows[f"centred cosine, {place}"] = tree_agreement(1 - cosines.mean(0).numpy(), read), None, None
+            best = max(tree_agreement(1 - layer.numpy(), read) for layer in cosines)
+            rows[f"centred cosine, {place}, best layer"] = best, None, None
         print(pd.DataFrame(rows.values(), rows, ["agreement", "ρ of halves", "structure"]).round(3), flush=True)
 
 
 def structure(options: Namespace) -> None:
     model, *_ = load(options)
     for name, words in OWN.items():
-        print(name, read(model, words.split(), name, options).structure, flush=True)
+        print(name, mc.concept_hierarchy(model, words=words.split(), layers=False).structure, flush=True)
+
+
+MORE_CONTEXTS = (
+    "In short, the {} is a",
+    "This page is about the {}, a",
+    "The word {} means a",
+    "Pictures of the {} and",
+    "Suddenly the {} began to",
+    "She asked whether the {} had been",
+)
+
+
+def nulls(options: Namespace) -> None:
+    """How often a claim is made of untrained models, and of one model against itself in other contexts."""
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    config = AutoConfig.from_pretrained(options.model, num_hidden_layers=4)
+    words = {"short": OWN["common animals"].split()[:8], "long": OWN["rare animals"].split()[:8]}
+    verdicts = []
+    for seed in range(23):
+        torch.manual_seed(seed)
+        untrained = mc.load(AutoModelForCausalLM.from_config(config), tokenizer=tokenizer, device="cpu")
+        hierarchy = mc.concept_hierarchy(untrained, words=words)
+        verdicts.append((hierarchy.agreement().verdict, hierarchy.coarse_before_fine().verdict))
+    print(pd.DataFrame(verdicts, columns=["agreement", "coarse before fine"]).value_counts(), flush=True)
+
+    model, random, contexts = load(options)[0], np.random.default_rng(0), (*CONTEXTS["noun"], *MORE_CONTEXTS)
+    for count in (4, 8):
+        alone = 0
+        for _ in range(60):
+            halves = random.permutation(contexts)[: 2 * count].reshape(2, -1).tolist()
+            a, b = (mc.concept_hierarchy(model, half, EVERYDAY, layers=False) for half in halves)
+            alone += " alone:" in mc.compare({"a": a, "b": b}).summary()
+        print(f"{count} contexts each: splits of one alone in {alone} of 60 comparisons", flush=True)
+
+
+WORKER = """
+import sys
+import mindcraft_tl as mc
+model = mc.load(sys.argv[1], device="cpu")
+for _ in sys.stdin:
+    mc.concept_hierarchy(model, words=sys.argv[2])
+    print(flush=True)
+"""
+
+
+def speed(options: Namespace) -> None:
+    """The README's call, taking turns with a release that waits in another process."""
+    model, *_ = load(options)
+    vector = torch.randn(model.cfg.d_model) / 10
+
+    def steer_one_prompt(resid: torch.Tensor, hook: object) -> None:
+        resid[0, 1] += vector
+
+    call = partial(mc.concept_hierarchy, model, words=EVERYDAY)
+    hooks = {
+        "a hook": [("blocks.4.hook_resid_post", steer_one_prompt)],
+        "a hook on every block": [(lambda name: name.endswith("hook_resid_post"), steer_one_prompt)],
+        "three heads ablated": mc.ablate_heads(model, [(3, 1), (7, 2), (9, 4)]),
+    }
+    with TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", options.release, "mindcraft_tl"], cwd=ROOT)
+        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+        command = [sys.executable, "-c", WORKER, options.model, EVERYDAY]
+        with subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as worker:
+
+            def release() -> None:
+                worker.stdin.write(b"\n")
+                assert worker.stdout.readline()
+
+            times = race({"release": release, "today": call, "layers=False": partial(call, layers=False)}, rounds=5)
+    times |= race({name: partial(call, fwd_hooks=own) for name, own in hooks.items()}, rounds=1)
+    rows = []
+    for name, taken in times.items():
+        ratios = {"release over it": f"{times['release'] / taken:.1f}×", "over today": f"{taken / times['today']:.1f}×"}
+        rows.append({"call": name, "seconds": f"{taken:.2f}", **ratios})
+    print_table(rows)
 
 
 def some_words(count: int) -> list[str]:
@@ -145,78 +220,39 @@ def some_words(count: int) -> list[str]:
     return list(dict.fromkeys([*OWN["things"].split(), *OWN["common animals"].split(), *words]))[:count]
 
 
-def plain_distances(hf: Any, tokenizer: Any, context: str, words: Sequence[str], bos: int) -> torch.Tensor:
-    """One batched pass over the prompts for each cut, with logits for the last token alone."""
-    filled = [fill_in(context, word) for word in words]
-    rows = [[bos, *tokenizer.encode(each.text)] for each in filled]
-    width, blocks = max(map(len, rows)), getattr(hf.base_model, "h", None) or hf.base_model.layers
-    tokens = torch.tensor([row + [bos] * (width - len(row)) for row in rows])
-    mask = torch.ones(len(rows), 1, width, width, dtype=torch.bool).tril()
-    for row, each in enumerate(filled):
-        start, end = (1 + len(tokenizer.encode(each.text[:at].rstrip())) for at in each.spans[0])
-        mask[row, 0, end:, start:end] = False
-
-    def hide(_: object, args: Any, kwargs: dict[str, Any]) -> Any:
-        return args, kwargs | {"attention_mask": mask}
-
-    found = []
-    for cut in range(len(blocks)):
-        later = [getattr(block, "attn", None) or block.self_attn for block in blocks[cut + 1 :]]
-        handles = [module.register_forward_pre_hook(hide, with_kwargs=True) for module in later]
-        states = hf.base_model(tokens, use_cache=False).last_hidden_state
-        for handle in handles:
-            handle.remove()
-        logs = hf.lm_head(states[range(len(rows)), [len(row) - 1 for row in rows]]).log_softmax(-1)
-        products = logs.exp() @ (logs - logs[0]).T
-        found.append(products.diagonal()[:, None] + products.diagonal() - products - products.T)
-    return torch.stack(found)
+PRODUCTS = "_linear_pointwise", "_nn.linear", "addmm", "scaled_dot_product_attention"
 
 
-def some_contexts(count: int) -> list[str]:
-    return [CONTEXTS["noun"][len(CONTEXTS["noun"]) * step // count] for step in range(count)]
-
-
-def speed(options: Namespace) -> None:
-    """The whole call against the distances alone. Both sides are warmed up on three words."""
-    model, hf, tokenizer = load(options)
-    words, contexts = some_words(options.words or 200), some_contexts(options.contexts)
-    for chosen, templates in ((words[:3], contexts[:1]), (words, contexts)):
-        start = time.perf_counter()
-        found = mc.concept_hierarchy(model, templates, chosen)
-        middle = time.perf_counter()
-        plain = sum(plain_distances(hf, tokenizer, each, found.words, found.tokens[0]) for each in templates)
-        ours, theirs = middle - start, time.perf_counter() - middle
-    error = (plain / len(contexts) - found.distances).abs().max()
-    print(
-        f"{found.settings}\n{ours:.1f} s against {theirs:.1f} s: {theirs / ours:.2f}×. Largest difference {error:.1e}"
-    )
-
-
-def memory(options: Namespace) -> None:
-    """With the figure, the summary and `distances`."""
+def large(options: Namespace) -> None:
+    """Time, the share of it in matrix products, and memory; then the time of each view."""
     model, *_ = load(options)
-    words, contexts = some_words(options.words or 2_000), some_contexts(options.contexts)
-    mc.concept_hierarchy(model, contexts[:1], words[:2])
+    words, profile, built = some_words(options.words), cProfile.Profile(), []
+    words = {word: (word[0], word[:2]) for word in words}
+    mc.concept_hierarchy(model, "The {} is", list(words)[:2])
 
-    def work() -> None:
-        found = mc.concept_hierarchy(model, contexts, words)
-        print(found.settings, found.distances.shape, found.plot(), found.summary()[:80], sep="\n")
+    def build() -> None:
+        built.append(profile.runcall(mc.concept_hierarchy, model, words=words, layers=not options.shape))
 
-    print(f"{peak_extra_bytes(work) / 1e9:.2f} GB above the model")
+    peak = peak_extra_bytes(build)
+    calls = pstats.Stats(profile)
+    products = sum(row[2] for (_, _, name), row in calls.stats.items() if any(each in name for each in PRODUCTS))
+    print(built[0].settings)
+    print(f"{calls.total_tt:.1f} s, {products / calls.total_tt:.0%} in products, {peak / 1e9:.2f} GB above the model")
+    for view in ("table", "summary", "_repr_mimebundle_", "explore"):
+        print(f"{view}: {seconds(getattr(built[0], view)):.1f} s")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (agreement, structure, speed, memory)}
+    parts = {part.__name__: part for part in (agreement, structure, nulls, speed, large)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--shuffled", action="store_true", help="shuffle the entries of every weight")
-    parser.add_argument("--width", type=int, help="use a random model of this width, with the same depth and tokens")
     parser.add_argument("--sets", nargs="+", default=["bless", "essli"], choices=["bless", "essli"])
-    parser.add_argument("--per-class", type=int, default=4)
-    parser.add_argument("--words", type=int)
-    parser.add_argument("--contexts", type=int, default=12, choices=range(1, 13))
-    parser.add_argument("--keep", type=Path)
+    parser.add_argument("--cosines", action="store_true", help="also the paper's method, raw and stable")
+    parser.add_argument("--release", default="63c80df", help="the commit to time against")
+    parser.add_argument("--words", type=int, default=200)
+    parser.add_argument("--shape", action="store_true", help="with layers=False")
     arguments = parser.parse_args()
     with torch.no_grad():
         parts[arguments.part](arguments)

@@ -39,8 +39,8 @@ def distance(hf, text, other, hidden, blocks, answers=None, head=None):
         return cut_logits(hf, [*(text, other)[side], *ending], hidden[side], blocks, head).log_softmax(-1)
 
     if answers is None:
-        p, q = log_probs(0)[-1], log_probs(1)[-1]
-        return float((p.exp() * (p - q)).sum() + (q.exp() * (q - p)).sum())
+        p, q = (cut_logits(hf, prompt, [], [])[-1].softmax(-1) for prompt in (text, other))
+        return float((q - p) @ (log_probs(1)[-1] - log_probs(0)[-1]))
 
     def chance(side, options):
         each = [log_probs(side, one[:-1])[-len(one) :][range(len(one)), list(one)].sum().exp() for one in options]

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
+from ..hierarchy.splits import Sides, short_name
 from ..show.canvas import Sheet, drawing
 from ..show.captions import caption_of
 from ..show.palette import COLOURS, muted, pair_style
@@ -82,9 +83,20 @@ def _draw_panel(axes: Axes, steps: Sequence[int], panel: Panel) -> list[Line2D]:
     return lines
 
 # %% ../../nbs/checkpoints/figure.ipynb #a617a932
+def _labels(names: Sequence[str | Sides], limit: int) -> list[str]:
+    """A split is shortened here, side by side, since a cut through its middle would make one group of it."""
+    labels: list[str] = []
+    for name in names:
+        label = name if isinstance(name, str) else short_name(name, limit)
+        if isinstance(name, tuple) and label in labels:
+            label = f"{short_name(name, limit - 3)} #{len(labels) + 1}"
+        labels.append(label)
+    return labels
+
+
 @drawing
 def draw_series(
-    sheet: Sheet, steps: Sequence[int], names: Sequence[str], panels: Sequence[Panel], notes: Sequence[str]
+    sheet: Sheet, steps: Sequence[int], names: Sequence[str | Sides], panels: Sequence[Panel], notes: Sequence[str]
 ) -> Figure:
     grey, more = min(len(names) - len(COLOURS), MOST_GREY), []
     if grey > 0:
@@ -100,5 +112,5 @@ def draw_series(
         axes.set_xlabel("")
         axes.tick_params(labelbottom=False)
     if any(names):
-        page.legend(lines, names[: len(lines)])
+        page.legend(lines, _labels(names[: len(lines)], sheet.legend_characters))
     return page.figure

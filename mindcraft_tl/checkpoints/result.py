@@ -78,7 +78,7 @@ class Series(Points, Result):
 
     @property
     def learned(self) -> dict[str, int | None]:
-        """For each split or pair, the first step from which it keeps over half of its last size."""
+        """For each split or pair, the first step from which it keeps over half of its last size, if it ever forms."""
         return self._view.learned()
 
     @property
@@ -102,8 +102,9 @@ class Series(Points, Result):
         return self._view.frame.copy()
 
     def plot(self, y: str | None = None, *, ax: Target = None, caption: bool = True) -> Figure:
-        """Size and layer against the step. `y` names the one column to draw."""
-        return draw_series(Sheet(ax, caption), self.steps, *self._view.panels(y), self.notes)
+        """Size, and depth or layer, against the step. `y` names the one column to draw."""
+        names, panels = self._view.panels(y)
+        return draw_series(Sheet(ax, caption), self.steps, names, panels, self.notes)
 
     def summary(self) -> Prose:
         span = f"{plural(len(self.steps), 'checkpoint')}, from step {self.steps[0]:,} to {self.steps[-1]:,}."

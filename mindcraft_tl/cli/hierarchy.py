@@ -37,6 +37,9 @@ def hierarchy(
     model: ModelOptions,
     template: Annotated[list[str] | None, typer.Option(help="A text with {} for the word. Repeat it for more.")] = None,
     kind: Annotated[str | None, typer.Option(help="noun, verb or adjective: which built-in contexts to use.")] = None,
+    layers: Annotated[
+        bool | None, typer.Option("--layers/--no-layers", help="Measure where each split is read, or only the shape.")
+    ] = None,
     method: MethodOptions,
     prompts: PromptOptions,
     as_json: AsJson = False,
@@ -45,11 +48,11 @@ def hierarchy(
     report: Report = None,
     newick: Annotated[Path | None, typer.Option(help="Write the tree in Newick's format.")] = None,
 ) -> None:
-    """Read the model's own taxonomy of some words, block by block. Here the method is read by default."""
+    """Find the model's taxonomy of some words, and where it reads each split. The method is read by default."""
     from mindcraft_tl.base.storage import write_atomically
     from mindcraft_tl.hierarchy.build import concept_hierarchy
 
-    asked = _request(_source(words), template, kind, method, prompts)
+    asked = _request(_source(words), template, kind, layers, method, prompts)
     check_outputs(figure, save, report, newick, inputs=[Path(words[0])] if asked["words"] == words[0] else [])
     result = concept_hierarchy(model.load(), **asked, **prompts.arguments)
     if save:
@@ -64,21 +67,24 @@ def hierarchy(
 
 # %% ../../nbs/cli/hierarchy.ipynb #75b9707c
 def _request(
-    words: Any, template: list[str] | None, kind: Any, method: MethodOptions, prompts: PromptOptions
+    words: Any,
+    template: list[str] | None,
+    kind: Any,
+    layers: bool | None,
+    method: MethodOptions,
+    prompts: PromptOptions,
 ) -> dict[str, Any]:
-    from mindcraft_tl.hierarchy.build import check_request
-    from mindcraft_tl.hierarchy.rules import choose_rule
+    from mindcraft_tl.hierarchy.build import check_method, check_words
 
     if not template and prompts.frame("{}") != "{}":
         raise ValueError("--system and --prefill go around a template of your own. Give one with --template.")
     templates = [prompts.frame(each) for each in template] if template else None
-    check_request(templates, words, kind)
+    check_words(templates, words, kind)
     if method.method in (None, "read") and not (method.site or method.at):
-        chosen: dict[str, Any] = {"method": "read", "k": method.k, "tau": method.tau}
+        chosen = check_method("read", method.k, method.tau, layers)
     else:
-        chosen = {"method": method.chosen(), "k": None, "tau": None}
-    choose_rule(**chosen)
-    return {"template": templates, "words": words, "kind": kind, **chosen}
+        chosen = check_method(method.chosen(), None, None, layers)
+    return {"template": templates, "words": words, "kind": kind, "method": chosen, "layers": layers}
 
 
 def _show(result: Any, as_json: bool) -> None:

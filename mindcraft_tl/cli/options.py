@@ -17,6 +17,7 @@ import typer
 
 from ..base.answers import Answers, Foil, check_answers
 from ..base.conversations import Prompt, framed
+from .outputs import before_importing
 
 if TYPE_CHECKING:
     from mindcraft_tl.trees.methods import Method
@@ -30,6 +31,7 @@ def flattened(command: Callable[..., None]) -> Callable[..., None]:
 
     def run(**values: Any) -> None:
         built = {name: groups[name](**{field: values.pop(field) for field in fields[name]}) for name in groups}
+        before_importing("torch", f"Reading the input for `{command.__name__}`, and starting PyTorch")
         command(**values, **built)
 
     signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
@@ -54,6 +56,7 @@ class ModelOptions:
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False
 
     def load(self) -> Any:
+        before_importing("transformer_lens", f"Loading {self.model}")
         from mindcraft_tl.model import load_model
 
         options = {name: value for name, value in vars(self).items() if name != "model"}

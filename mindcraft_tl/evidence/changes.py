@@ -7,7 +7,7 @@ __all__ = ['PREFIXES', 'Prefixes', 'BOS_NAMES', 'ROUNDINGS', 'AT_ONCE', 'check_p
            'other_rounding', 'branch_layers']
 
 # %% ../../nbs/evidence/changes.ipynb #19181fbc
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -19,8 +19,8 @@ from ..base.conversations import rewrite
 from ..base.pairs import PromptPair
 from ..base.progress import progress_bar
 from ..base.text import printable
-from ..model import Setup, sites
-from ..trees.methods import Method
+from ..model import Setup, sites, word_positions
+from ..trees.methods import Method, Read
 from ..trees.replay import setup_of
 from ..trees.tree import ConceptTree
 
@@ -87,6 +87,12 @@ def prefixed_pairs(
 BOS_NAMES = ("BOS", "no BOS")
 
 
+def _word_positions(setup: Setup, tree: ConceptTree) -> Iterator[tuple[int, ...]]:
+    for pair in tree.prompt_pairs:
+        for text, spans in zip(pair.prompts, pair.changes, strict=True):
+            yield word_positions(setup, text, spans)
+
+
 def why_bos_stays(setup: Setup, tree: ConceptTree) -> str:
     if tree.run.chat:
         return "the chat template decides it."
@@ -94,6 +100,9 @@ def why_bos_stays(setup: Setup, tree: ConceptTree) -> str:
         return f"it would shift {pinned}."
     if not tree.run.first_token and (not setup.bos_token or str(tree.text).startswith(setup.bos_token)):
         return "the tokenizer has none, or the text itself begins with it."
+    bare = setup.but(prepend_bos=False)
+    if isinstance(tree.scoring, Read) and any(0 in at for at in _word_positions(bare, tree)):
+        return "without it a swapped word would be the first token, which cannot be cut."
     if not tree.run.prepend_bos and max(map(len, tree.tokens)) >= setup.model.cfg.n_ctx:
         return "the context window has no room for it."
     return ""

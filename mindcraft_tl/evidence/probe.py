@@ -121,7 +121,9 @@ def probe_check(
     setup, swap = Setup(model, prepend_bos, chat, fwd_hooks), one_swap(pair)
     site, texts = SPACES[check_space(space)], fill_contexts(contexts, swap, MIN_CONTEXTS)
     chosen = choose_method(method, k, tau, setup.shape.rank)
-    pairs = chosen.encode(setup, [PromptPair.swapped(text, swap) for text in texts])
+    pairs = [PromptPair.swapped(text, swap) for text in texts]
+    setup = chosen.prepared(setup, pairs)
+    pairs = chosen.encode(setup, pairs)
     found = chosen.measure(setup, pairs)
     probed = found if site == chosen.site else read_activations(setup, pairs, site, chosen.at)
     accuracy = held_out_accuracy(*probed.activations.flatten(2)[probed.rows.T])

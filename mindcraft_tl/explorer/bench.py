@@ -101,11 +101,12 @@ class Workbench:
 
     def flow(self, tree: ConceptTree, index: int, run: bool = False, words: bool = False) -> ConceptFlow | None:
         """One with the components at all `words` takes the place of one without."""
-        key = text, swap, answers = tree.text, tree.swaps[index], tree.answers[index]
+        text, swap, answers = tree.text, tree.swaps[index], tree.answers[index]
+        key = tree.tokens[0], swap, answers
 
         def work() -> ConceptFlow:
             model = self._model_of(tree)
-            return concept_flow(model, text, swap, answers, "words" if words else True, **self._settings(text))
+            return concept_flow(model, text, swap, answers, "words" if words else True, **self._settings_of(tree))
 
         if words and (kept := self._flows.fetch(key, None)) is not None and kept.word_heads is None:
             self._flows.keep(key, work())
@@ -115,7 +116,7 @@ class Workbench:
         def work() -> Readers:
             return tree.readers(self._model_of(tree), index, fwd_hooks=self.fwd_hooks)
 
-        key = tree.text, tree.swaps[index], tree.answers[index], tree.scoring
+        key = tree.tokens[0], tree.swaps[index], tree.answers[index], tree.scoring
         return self._readers.fetch(key, work if run else None)
 
     def attention(
@@ -126,17 +127,21 @@ class Workbench:
 
         def work() -> list[AttentionView]:
             model = self._model_of(tree)
-            return [head_attention(model, each, heads, **self._settings(text)) for each in (text, swap.apply(text))]
+            return [head_attention(model, each, heads, **self._settings_of(tree)) for each in (text, swap.apply(text))]
 
-        return self._attention.fetch((text, swap, *heads), work if run else None)
+        return self._attention.fetch((tree.tokens[0], swap, *heads), work if run else None)
 
     def _settings(self, text: Prompt) -> dict[str, Any]:
         prepend_bos = self._prepend_bos if isinstance(text, str) and self._chat is False else None
         return {"prepend_bos": prepend_bos, "chat": self._chat, "fwd_hooks": self.fwd_hooks}
 
+    def _settings_of(self, tree: ConceptTree) -> dict[str, Any]:
+        """With any token that the tree put before a first word."""
+        return self._settings(tree.text) | {"prepend_bos": tree.run.options["prepend_bos"]}
+
     def _gives(self, tree: ConceptTree) -> bool:
         """It takes a pass only where there are hooks, or the model is not the one on record."""
-        setup = Setup(self.model, **self._settings(tree.text))
+        setup = tree.scoring.prepared(Setup(self.model, **self._settings(tree.text)), tree.prompt_pairs)
         if setup.tokens([tree.text]) != [tree.tokens[0]]:
             return False
         if setup.hooked or tree.run.hooked or setup.provenance != tree.provenance:

@@ -78,7 +78,10 @@ def explore(
             raise TypeError("A tree brings its own pairs, answers, prepend_bos and chat. Leave those out.")
         check_count(text.swaps)
         replay(model, text, hooks)
-        bench = Workbench(model, **text.run.options, fwd_hooks=hooks, suggest=suggest)
+        options = text.run.options
+        if options["prepend_bos"] is False and not Setup(model).leading:  # the default, so "read" may yet add a token
+            options["prepend_bos"] = None
+        bench = Workbench(model, **options, fwd_hooks=hooks, suggest=suggest)
         tree = _changed(bench, text, change_method(text.scoring, k, ... if tau is None else tau, method, text.k), k)
     else:
         chosen = choose_method("paper" if method is None else method, k, tau, shape.rank)

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['load_model', 'same_vocabulary', 'saved_tokenizer', 'Setup', 'Model', 'Shape', 'Hook', 'Hooks', 'sites', 'ask',
            'encode', 'spacing_problems', 'word_positions', 'predict', 'read', 'read_heads', 'patch', 'score', 'Patch',
-           'Trial', 'Divergence', 'LogOdds', 'Metric', 'cut', 'Outputs', 'require_finite', 'SPAN', 'Effect',
-           'measure_effects', 'check_patchable', 'component_layers', 'measure_shares', 'measure_reading',
-           'reading_heads', 'swapped_positions', 'Positions', 'check_positions', 'editing_at', 'Whereabouts',
-           'editing_heads', 'Written', 'generate', 'Spectrum', 'check_values', 'layer_spectra', 'mean_embedding',
-           'ov_sum', 'require_heads', 'provenance', 'warn_if_processed', 'decode_states', 'encoders']
+           'Trial', 'Divergence', 'LogOdds', 'Metric', 'cut', 'uncut', 'check_cuttable', 'why_uncuttable',
+           'hidden_positions', 'with_first_token', 'Outputs', 'output_width', 'require_finite', 'SPAN', 'Effect',
+           'effect_floor', 'check_repeats', 'measure_effects', 'check_patchable', 'component_layers', 'measure_shares',
+           'measure_reading', 'reading_heads', 'swapped_positions', 'Positions', 'check_positions', 'editing_at',
+           'Whereabouts', 'editing_heads', 'Written', 'generate', 'Spectrum', 'check_values', 'layer_spectra',
+           'mean_embedding', 'ov_sum', 'require_heads', 'provenance', 'warn_if_processed', 'decode_states', 'encoders']
 
 # %% ../../nbs/model/index.ipynb #5074627d
 from .anatomy import sites
@@ -27,9 +28,9 @@ from .engine.questions import ask, encode, spacing_problems, word_positions
 _all_ = ["ask", "encode", "spacing_problems", "word_positions"]
 
 # %% ../../nbs/model/index.ipynb #9ce6f1c6
-from .engine.cut import cut
+from .engine.cut import check_cuttable, cut, hidden_positions, uncut, why_uncuttable, with_first_token
 from .engine.metrics import Divergence, LogOdds, Metric
-from .engine.outputs import Outputs, require_finite
+from .engine.outputs import Outputs, output_width, require_finite
 from .engine.patch import patch, score
 from .engine.read import predict, read, read_heads
 from .engine.trial import Patch, Trial
@@ -46,18 +47,26 @@ _all_ = [
     "LogOdds",
     "Metric",
     "cut",
+    "uncut",
+    "check_cuttable",
+    "why_uncuttable",
+    "hidden_positions",
+    "with_first_token",
     "Outputs",
+    "output_width",
     "require_finite",
 ]
 
 # %% ../../nbs/model/index.ipynb #18114d19
 from .engine.distances import measure_reading, reading_heads, swapped_positions
-from .engine.effect import SPAN, Effect, measure_effects
+from .engine.effect import SPAN, Effect, check_repeats, effect_floor, measure_effects
 from .engine.shares import check_patchable, component_layers, measure_shares
 
 _all_ = [
     "SPAN",
     "Effect",
+    "effect_floor",
+    "check_repeats",
     "measure_effects",
     "check_patchable",
     "component_layers",

@@ -103,7 +103,7 @@ class Page:
     def legend(self, handles: Sequence[Artist], labels: Sequence[str]) -> None:
         if len(labels) > MAX_NAMED:
             self._notes.append(f"The legend names the first {MAX_NAMED} of {len(labels):,}.")
-        names, _ = axis_labels(labels[:MAX_NAMED], self._sheet.characters(44, share=0.8))
+        names, _ = axis_labels(labels[:MAX_NAMED], self._sheet.legend_characters)
         for handle, name in zip(handles, names, strict=False):
             handle.set_label(name.replace("$", r"\$"))  # for a legend of the user's own
         self._layout.key = key = Key(self._layout.panels[0], handles[:MAX_NAMED], names)
@@ -114,12 +114,20 @@ class Page:
         else:
             self._grow(0, key.below(width - points(), key.size)[1])
 
-    def colorbar(self, image: ScalarMappable, label: str, beside: Axes | None = None, **options: Any) -> Colorbar:
+    def beside(self, axes: Axes, gap: float, width: float, height: float = 1) -> Axes:
+        """New axes, `gap` ems to the right of `axes` and `width` ems wide, with a share of their `height`."""
+        em = points() / 72
+        right = self._layout.zoom + inches_from(self.figure, (1, 0), axes.transAxes)
+        transform = blended_transform_factory(right, axes.transAxes)
+        self._layout.insets.append(axes.inset_axes((gap * em, 0, width * em, height), transform=transform))
+        return self._layout.insets[-1]
+
+    def colorbar(
+        self, image: ScalarMappable, label: str, beside: Axes | None = None, height: float = 1, **options: Any
+    ) -> Colorbar:
         """To the right of the image's own axes, or of `beside`."""
-        axes, em = beside or image.axes, points() / 72  # type: ignore[attr-defined]
-        right = inches_from(self.figure, (1, 0), axes.transAxes)
-        bar = axes.inset_axes((0.7 * em, 0, 0.8 * em, 1), transform=blended_transform_factory(right, axes.transAxes))
-        self._layout.insets.append(bar)
+        axes = beside or image.axes  # type: ignore[attr-defined]
+        bar = self.beside(axes, 0.7, 0.8, height)
         self._layout.foldable[bar.yaxis.label] = axes, label
         return self._parent.colorbar(image, cax=bar, label=label, **options)
 
@@ -204,6 +212,10 @@ class Sheet:
     def characters(self, most: int, share: float = 0.45) -> int:
         """How long a label may be if it is to take a `share` of the width, at three quarters of the font's size."""
         return int(min(most, max(20, share * 72 * self.width / (0.4 * points()))))
+
+    @property
+    def legend_characters(self) -> int:
+        return self.characters(44, share=0.8)
 
     def grid(self, count: int, most: int, each: float = 1.5) -> tuple[int, int]:
         """Rows and at `most` so many columns for `count` panels, of which `each` takes some inches across."""

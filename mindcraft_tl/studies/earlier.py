@@ -19,7 +19,7 @@ from ..base.pairs import PromptPair
 from ..base.warning import warn
 from ..model import Setup, encode
 from .folder import Folder
-from .manifest import VERSION, Manifest
+from .manifest import Manifest
 from .measure import Measurer
 from .pairs import input_columns
 from .read.item import Item
@@ -114,4 +114,4 @@ class EarlierRules(Rules):
 
 # %% ../../nbs/studies/earlier.ipynb #51c3e7b4
 def rules_for(begun: Manifest | None) -> Rules:
-    return EarlierRules(begun) if begun and begun.version < VERSION else Rules(begun)
+    return EarlierRules(begun) if begun and begun.version < 3 else Rules(begun)

@@ -26,7 +26,7 @@ from .upgrade import upgraded
 from ..trees.choosing import Scoring
 
 # %% ../../nbs/studies/manifest.ipynb #0b741ab9
-KIND, VERSION = "study", 3
+KIND, VERSION = "study", 4
 
 
 @dataclass(frozen=True)
@@ -86,11 +86,13 @@ def read_manifest(path: Path) -> Manifest:
     try:
         record = json.loads(path.read_bytes())
         version = record["version"] if record["kind"] == KIND else 0
-        if 1 <= version < VERSION:
+        if version in (1, 2):
             return MANIFEST.validate_python(upgraded(record, date.fromtimestamp(path.stat().st_mtime)))
-        if version == VERSION:
+        if version in (3, VERSION):
             digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
-            return MANIFEST.validate_python(record | {"mark": {"version": VERSION, "study": digest}})
+            scoring, answers = record["request"]["scoring"], record["request"]["input"]["answers"]
+            scoring["earlier"] = version == 3 and scoring["method"] == "read" and not answers
+            return MANIFEST.validate_python(record | {"mark": {"version": version, "study": digest}})
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(path, KIND, "its record is incomplete") from error
     if version < 1:

@@ -37,6 +37,11 @@ def _requested(of: Request) -> dict[str, object]:
 
 
 def require_same_request(begun: Request, now: Request, where: str) -> None:
+    if begun.scoring.earlier:
+        raise ValueError(
+            f"{where} was measured by {begun.scoring.restore().measures}, which this release does not use, so it "
+            "cannot go on. Nothing was changed, and Study.load opens it. Run the study into a new folder."
+        )
     _require_equal(_requested(begun), _requested(now), where)
 
 # %% ../../nbs/studies/resuming.ipynb #6744a16a

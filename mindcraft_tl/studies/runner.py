@@ -7,8 +7,8 @@ __all__ = ['CHUNK_ROWS', 'Job', 'run_study', 'study']
 
 # %% ../../nbs/studies/runner.ipynb #2932713e
 import json
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,14 +16,16 @@ from typing import Any
 
 from ..base.conversations import Conversation
 from ..base.locking import clear_drafts, locked_folder
+from ..base.pairs import PromptPair
 from ..base.progress import Bar
 from ..base.records import Bos, Chat
 from ..base.storage import PathLike
-from ..model import Hooks, Model, Setup, provenance, read
+from ..model import Hooks, Model, Setup, encode, provenance, read
 from .earlier import rules_for
 from .folder import Folder
 from .manifest import MANIFEST, Manifest, Request
 from .measure import Measurer
+from .pairs import pair_of
 from .processes import Processes, launched_processes
 from .read.earlier import READERS
 from .read.item import ANSWER_ROLES
@@ -87,10 +89,19 @@ def _mark_hooks(setup: Setup, site: str, spool: Spool) -> None:
             return
 
 # %% ../../nbs/studies/runner.ipynb #26f0241b
+def _pairs_in(setup: Setup, spool: Spool) -> Iterator[PromptPair]:
+    """Those that the model takes."""
+    for (item,) in spool.chunks(1, range(spool.contents.rows)):
+        if item.counterfactual and not item.problem:
+            with suppress(ValueError):
+                yield encode(setup, [pair_of(item.fields, None)])[0]
+
+
 def _measurer(model: Model, job: Job, request: Request, rules: Rules, spool: Spool) -> Measurer:
     setup = rules.setup(Setup(model, job.prepend_bos, job.chat or request.chat, job.fwd_hooks))
     choose_method(job.method, rank=setup.shape.rank)
     setup.layers(job.method.site)
+    setup = job.method.prepared(setup, _pairs_in(setup, spool))
     if setup.hooked:
         _mark_hooks(setup, job.method.site, spool)
     run = setup.run(setup.tokens(["a"]))

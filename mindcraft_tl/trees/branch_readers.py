@@ -14,7 +14,7 @@ from ..heads.scores import CopyingScores
 from ..model import Hooks, Model
 from .branches import Branches
 from .checks import Check, quoted
-from .methods import READ
+from .methods import READ, Read
 from .readers import Readers, WhichLayers, find_readers
 from .replay import replay
 
@@ -51,7 +51,7 @@ def branch_readers(
     layers: WhichLayers | None,
     fwd_hooks: Hooks,
 ) -> BranchReaders:
-    if tree.scoring.measures != READ.measures:
+    if not isinstance(tree.scoring, Read):
         raise ValueError(
             f"The {tree.scoring} does not say where a word is read. Build the tree with method='read', or use "
             "mc.concept_flow(..., components=True) for the heads that carry an effect."

@@ -95,6 +95,7 @@ def grow_tree(
     answers: Sequence[Answers | None],
     k: int | None = None,
 ) -> ConceptTree:
+    setup = method.prepared(setup, (PromptPair.swapped(text, swap) for swap in swaps))
     pairs = encoded_pairs(setup, text, swaps, method, answers)
     measurement = method.measure(setup, pairs).recorded(method)
     tokens = (pairs[0].tokens[0], *(pair.tokens[1] for pair in pairs))
@@ -124,7 +125,8 @@ def usable_swaps(setup: Setup, text: Prompt, swaps: Sequence[Swap], method: Meth
     usable = []
     for swap in swaps:
         with suppress(ValueError):
-            method.encode(setup, [PromptPair.swapped(text, swap)])
+            pairs = [PromptPair.swapped(text, swap)]
+            method.encode(method.prepared(setup, pairs), pairs)
             usable.append(swap)
     return usable or swaps
 

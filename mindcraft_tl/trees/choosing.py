@@ -12,7 +12,7 @@ from typing import Any
 
 from ..base.checks import whole_number
 from ..model import sites
-from .methods import NAMED, PRESETS, Method
+from .methods import EARLIER_READ, NAMED, PRESETS, Method
 from .methods.functions import Unsaved, name_of
 
 # %% ../../nbs/trees/choosing.ipynb #cdfeda48
@@ -23,7 +23,7 @@ def choose_method(
     chosen = NAMED.get(method) if isinstance(method, str) else method
     if not isinstance(chosen, Method):
         raise ValueError(f"Unknown method {method!r}. Choose from {', '.join(map(repr, NAMED))}, or give a mc.Method.")
-    named = NAMED.get(chosen.name)
+    named = EARLIER_READ if chosen.earlier else NAMED.get(chosen.name)
     if named and replace(chosen, tau=named.tau, k=named.k if named.k and chosen.k else chosen.k) != named:
         raise ValueError(f"{chosen.name!r} names a method of this package, and yours differs. Give it another name.")
     if k is not None:
@@ -50,6 +50,8 @@ def change_method(
         tau = old.tau if same else None
     if k is None and old.name in PRESETS:
         k = old.k or held
+    if same and old.earlier:
+        return choose_method(EARLIER_READ, k, tau)
     new = old if same and not old.named else old.name if method is None else method
     return choose_method(new, k, tau)
 
@@ -63,18 +65,19 @@ class Scoring:
     at: int | str = "last"
     basis: str | None = None  # "svd", or a function's name followed by "()"
     score: str | None = None
+    earlier: bool = False  # "read" as files up to version 3 measured it
 
     @classmethod
     def of(cls, method: Method, k: int | None = None) -> "Scoring":
         """A named method is stored by its name. `k` is the one that the result holds."""
         if method.named:
-            return cls(method.name, held_k(method, k), method.tau, method.site)
+            return cls(method.name, held_k(method, k), method.tau, method.site, earlier=method.earlier)
         basis, score = (f"{name_of(each)}()" if callable(each) else each for each in (method.basis, method.score))
         return cls(method.name, method.k, method.tau, method.site, method.at, basis, score)
 
     def restore(self) -> Method:
         if self.method in NAMED:
-            return choose_method(self.method, self.k, self.tau)
+            return choose_method(EARLIER_READ if self.earlier else self.method, self.k, self.tau)
         basis: Any = Unsaved(self.basis[:-2]) if self.basis and self.basis != "svd" else self.basis
         return Method(
             self.method, self.site, self.at, basis, self.k, Unsaved(self.score[:-2]) if self.score else None, self.tau

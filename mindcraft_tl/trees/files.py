@@ -25,7 +25,7 @@ from .branches import Branches
 from .choosing import Scoring
 
 # %% ../../nbs/trees/files.ipynb #02faaeac
-KIND, VERSION = "concept tree", 3
+KIND, VERSION = "concept tree", 4
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,16 @@ def _from_version_2(record: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         tensors["solved"] = solved.float().masked_fill(answers[:, 0, 0].isnan(), math.nan)
         tensors["predicted"] = tensors["floors"] = torch.full_like(tensors["solved"], math.nan)
 
+# %% ../../nbs/trees/files.ipynb #c63242b8
+def _from_version_3(record: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    record["scoring"]["earlier"] = record["scoring"]["method"] == "read" and not all(record["answers"])
+
 # %% ../../nbs/trees/files.ipynb #2479ad7a
 def read_tree(path: PathLike) -> Branches:
     version, text, tensors = read_result(path, KIND, VERSION)
     try:
         plain = json.loads(text)
-        for migrate in (_from_version_1, _from_version_2)[version - 1 :]:
+        for migrate in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
             migrate(plain, tensors)
         record = TypeAdapter(Record).validate_json(json.dumps(plain))
         method = record.scoring.restore()

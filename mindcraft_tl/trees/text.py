@@ -13,6 +13,7 @@ from ..base.invisible import invisible_note
 from ..base.text import printable
 from ..show.captions import describe, prompt_lines
 from .branches import Branches
+from .methods import Read
 from .methods.measurement import Sign
 
 # %% ../../nbs/trees/text.ipynb #530b1468
@@ -45,6 +46,8 @@ def warnings_about(tree: Branches) -> list[str]:
         found.append(
             f"A prompt scores {top:.3g} with itself, which is not above τ. A score must be high for alike vectors."
         )
+    if isinstance(tree.scoring, Read) and len({prompt[0] for prompt in tree.tokens}) > 1:
+        found.append("A swapped word is the first token, so its cut broke the model. Build this tree again.")
     return list(filter(None, found))
 
 # %% ../../nbs/trees/text.ipynb #24fec4b3

@@ -3,6 +3,7 @@
 import json
 import shutil
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,14 @@ import pytest
 import tiny
 import torch
 from explained import assert_explained
+from matplotlib import rc_context
+from pictures import assert_legible
+from planted_words import planted
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.progress import reporting
 from mindcraft_tl.checkpoints.figure import Panel, draw_series
+from mindcraft_tl.checkpoints.point import Origin, Point
 from mindcraft_tl.checkpoints.steps import in_order
 from mindcraft_tl.show.canvas import Sheet
 from tests.studies.test_runs import contents
@@ -181,10 +186,57 @@ def test_any_call_is_kept_and_drawn(call, run, tmp_path):
     drawn = opened.plot().axes[0].lines
     if call == "hierarchy":
         for line, split in zip(drawn, series.results[-1].splits, strict=True):
-            ours, theirs = ([series.results[0].words.index(word) for word in side] for side in split.sides)
-            sizes = [float(each.distances[-1][ours][:, theirs].mean()) for each in series.results]
+            sizes = [each.between(*split.sides).size for each in series.results]
             assert list(line.get_ydata()) == pytest.approx(sizes, rel=1e-4)
     assert len(drawn) == {"hierarchy": 3}.get(call, 2)
+
+
+def series_of(hierarchies):
+    origins = (
+        Origin(10 * at, str(at), "", replace(each.provenance, weights=str(at)), ())
+        for at, each in enumerate(hierarchies)
+    )
+    return mc.Series(tuple(map(Point, origins, hierarchies)))
+
+
+LONG_WORDS = [f"{word} number {number:02}" for word in ("hospital", "teacher") for number in range(8)]
+
+
+def test_a_series_of_hierarchies_follows_size_and_depth():
+    sizes = (0, 0, 0), (1, 0, 0), (1, 0.7, 0)
+    series = series_of([planted(LONG_WORDS, sizes=each, starts=(0, 4, 4), noise=0.1) for each in sizes])
+    assert list(series.learned.values()) == [10, 20, 20, *[None] * 12] and "12 never form" in series.summary()
+    root = series.results[-1].splits[0]
+    depths = series.to_frame().query("split == @root.name").depth
+    assert depths.tolist() == [each.between(*root.sides).depth for each in series.results]
+    assert_explained(series)
+    for width in (6.4, 3.4):
+        with rc_context({"figure.figsize": (width, 4.8)}):
+            figure = series.plot()
+        legend = [text for text in assert_legible(figure) if text.startswith(("hos", "tea"))]
+        assert len(legend) == 7 and all(text.count(" | ") == 1 for text in legend)
+    assert np.isnan(figure.axes[1].lines[-7].get_ydata()).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_nothing_is_learned_from_noise(seed):
+    series = series_of([planted(LONG_WORDS, sizes=(0, 0, 0), noise=noise, seed=seed) for noise in (0.1, 0.2, 0.4)])
+    assert set(series.learned.values()) == {None} and "over half" not in series.summary()
+
+
+def test_a_series_of_the_earlier_measure_opens_and_does_not_go_on(tiny_folder, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "files/series-v1-hierarchies", tmp_path / "series")
+    series = mc.Series.load(folder)
+    assert series.to_frame()["size"][:2].tolist() == pytest.approx([0.7818, 0.6822], abs=1e-4)
+    assert any("An earlier release" in note for note in series.notes) and series.plot()
+    old = series.results[0]
+    with pytest.raises(ValueError, match="an earlier release's “read”"):
+        mc.series(
+            [tiny_folder("llama")],
+            lambda model: mc.concept_hierarchy(model, old.contexts, old.words),
+            folder,
+            steps=[2],
+        )
 
 
 def test_doubling_steps_leave_the_figure_its_type_size():

@@ -9,7 +9,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from browsing import WIDGETS, Tab, jupyter_lab
-from planted_words import everyday
+from planted_words import everyday, planted
 from servers import PATIENCE
 
 import mindcraft_tl as mc
@@ -304,6 +304,28 @@ def test_clicking_a_split_of_a_hierarchy(lab):
         cell.get_by_role("button", name="Split 0", exact=True).press("Enter")
         expect(panel).to_contain_text(hostile)
     assert not panel.locator("img").count()
+
+
+def test_finding_one_of_200_words_in_a_hierarchy(lab):
+    found = planted([f"dad{number:03}" for number in range(200)])  # "d", "d" and "a" are commands outside a box
+    found.save(lab.folder / "many.mchier")
+    cell = lab.start("mc.ConceptHierarchy.load('many.mchier').explore()")
+    words, search = cell.locator(".mc-words > div"), cell.get_by_label("Find a word")
+    expect(words).to_have_count(200)
+    assert words.first.evaluate("each => parseFloat(getComputedStyle(each).fontSize)") >= 12
+    assert cell.locator(".mc-picture").evaluate("each => each.scrollWidth <= each.clientWidth")
+    cells = lab.page.locator(".jp-Notebook .jp-Cell").count()
+    with lab.busy():
+        search.click()
+        search.press_sequentially("DAD017")
+        expect(cell.locator(".mc-current")).to_contain_text("dad017")
+        expect(cell.locator(".mc-current")).to_be_in_viewport()
+        search.press("Backspace")
+        search.press("Enter")
+        expect(cell.locator(".mc-found")).to_contain_text("2 of 10")
+        cell.get_by_role("button", name="Split 0", exact=True).click()
+        expect(cell.locator(".mc-side bdi")).to_have_count(200)
+    assert lab.page.locator(".jp-Notebook .jp-Cell").count() == cells + 1
 
 
 def test_a_saved_notebook_keeps_its_last_state(lab, explorer, llama, browser):

@@ -1,6 +1,9 @@
 """Hierarchies of tiny models, against plain `transformers` and against trees of one pair."""
 
 import json
+import os
+import subprocess
+import sys
 from itertools import combinations
 
 import numpy as np
@@ -9,11 +12,14 @@ import tiny
 import torch
 from explained import assert_explained
 from plain_cuts import cut_logits
+from planted_words import FRAMES, TAXONOMY, reading_model
+from scipy import stats
+from scipy.cluster.hierarchy import linkage
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.progress import reporting
 from mindcraft_tl.cli.main import main
-from mindcraft_tl.hierarchy import distances, meaning, pool
+from mindcraft_tl.hierarchy import branching, measure
 from mindcraft_tl.hierarchy.contexts import CONTEXTS, guess_kind
 from mindcraft_tl.model import Setup
 
@@ -40,7 +46,7 @@ def nodes(cluster):
     return [cluster, *(node for child in cluster.children for node in nodes(child))]
 
 
-def plain_log_probs(hf, template, word):
+def plain_logits(hf, template, word):
     """[layer, vocabulary]. The tokenizer has a token for each byte, and a word is hidden with the space before it."""
     text, hidden = "", []
     for before in template.split("{}")[:-1]:
@@ -48,70 +54,184 @@ def plain_log_probs(hf, template, word):
         hidden += range(1 + len(text) - text.endswith(" "), 1 + len(text) + len(word))
         text += word
     tokens = [0, *tiny.tokenizer().encode(template.replace("{}", word), add_special_tokens=False)]
-    return torch.stack([cut_logits(hf, tokens, hidden, range(layer + 1, 4))[-1] for layer in range(4)]).log_softmax(-1)
+    return torch.stack([cut_logits(hf, tokens, hidden, range(layer + 1, 4))[-1] for layer in range(4)])
 
 
-def plain_distances(hf, templates, words):
-    logs = torch.stack([torch.stack([plain_log_probs(hf, each, word) for word in words], 1) for each in templates])
-    one_way = (logs.exp()[:, :, :, None] * (logs[:, :, :, None] - logs[:, :, None])).sum(-1)
-    return (one_way + one_way.mT).mean(0), logs.exp().mean(0)
+class Plain:
+    """The definitions, from one whole pass for each prompt and cut."""
+
+    def __init__(self, hf, templates, words):
+        self.logits = {word: torch.stack([plain_logits(hf, each, word) for each in templates]) for word in words}
+
+    def chances(self, side):
+        return torch.stack([self.logits[word][:, -1].softmax(-1) for word in side]).mean(0)
+
+    def effects(self, a, b):
+        """[context, layer]"""
+        ours, theirs = (torch.stack([self.logits[word] for word in side]).mean(0) for side in (a, b))
+        return torch.einsum("cv,clv->cl", self.chances(b) - self.chances(a), theirs - ours).numpy()
+
+    def divergence(self, a, b):
+        p, q = (self.logits[word][:, -1].softmax(-1) for word in (a, b))
+        return float((p * (p / q).log() + q * (q / p).log()).sum(-1).mean())
+
+    def check(self, parting, level=0.5):
+        effects = self.effects(*parting.sides)
+        shares = effects.sum(0) / effects[:, -1].sum()
+        np.testing.assert_allclose(parting.curve, effects.mean(0), rtol=1e-3, atol=1e-5)
+        np.testing.assert_allclose(parting.shares, shares, atol=1e-3)
+        assert parting.size == pytest.approx(effects[:, -1].mean(), rel=1e-3)
+        assert parting.layer == np.argmax(shares > level)
+        assert parting.span == (np.argmax(shares > 0.25), np.argmax(shares > 0.75))
+        assert parting.depth == pytest.approx((1 - shares).sum(), abs=2e-3)
+
+        count = len(effects)
+        rests = np.array([np.delete(effects, context, 0).sum(0) for context in range(count)])
+        pseudo = count * shares - (count - 1) * rests / rests[:, -1:]
+        freedom = (count - 1) / (1 + stats.variation(effects[:, -1]) ** 2)
+        reach, depth_reach = (stats.t.ppf(0.975, freedom) * stats.sem(each) for each in (pseudo, pseudo.sum(1)))
+        np.testing.assert_allclose(parting.shares_interval, [shares - reach, shares + reach], atol=1e-2)
+        assert np.subtract(parting.depth_interval, parting.depth) == pytest.approx(
+            [-depth_reach, depth_reach], abs=0.02
+        )
+        assert parting.interval == (np.argmax(shares + reach > level), np.argmax(shares - reach > level))
+        assert parting.span_interval[1] == (np.argmax(shares + reach > 0.75), np.argmax(shares - reach > 0.75))
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_folder):
+    return Plain(tiny.plain_model(tiny_folder("llama")), SHORT, WORDS)
+
+
+def assert_exact(hierarchy, plain):
+    pairs = list(combinations(hierarchy.words, 2))
+    for a, b in pairs:
+        distances = hierarchy.distances[:, hierarchy.words.index(a), hierarchy.words.index(b)]
+        np.testing.assert_allclose(distances, plain.effects([a], [b]).mean(0), rtol=1e-3, atol=1e-5)
+    expected = linkage(np.sqrt([plain.divergence(a, b) for a, b in pairs]), "ward")
+    np.testing.assert_allclose(hierarchy.to_linkage(), expected, rtol=1e-3)
+    for split in hierarchy.splits:
+        plain.check(split)
+
+
+def test_every_number_is_that_of_whole_passes(found, plain):
+    assert_exact(found, plain)
+    plain.check(found.between(["cat", "tax", "$1"], ["dog", "big tax"]))
+    plain.check(found.rescore(tau=0.1).splits[0], level=0.9)
+    for a, b in combinations(WORDS, 2):
+        (effects,) = plain.effects([a], [b]).mean(0, keepdims=True)
+        assert found.branch_layers[a, b] == np.argmax(effects > effects[-1] / 2)
+    for split in found.splits:
+        assert {found.split_layers[a, b] for a in split.sides[0] for b in split.sides[1]} == {split.layer}
 
 
 @pytest.mark.model
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_distances_are_those_of_whole_passes(load_tiny, tiny_folder, name):
-    found = mc.concept_hierarchy(load_tiny(name), SHORT[1:], ["ox", "cat", "big tax"], prepend_bos=True)
-    expected, _ = plain_distances(tiny.plain_model(tiny_folder(name)), SHORT[1:], found.words)
-    torch.testing.assert_close(found.distances.double(), expected, rtol=1e-3, atol=1e-5)
+def test_on_both_classes(load_tiny, tiny_folder, name):
+    words = ["ox", "cat", "big tax"]
+    hierarchy = mc.concept_hierarchy(load_tiny(name), SHORT, words)
+    assert_exact(hierarchy, Plain(tiny.plain_model(tiny_folder(name)), SHORT, words))
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])  # the second caps its logits
-def test_blocks_of_words_and_a_pool_on_disk_change_nothing(tiny_folder, name, monkeypatch):
-    model = mc.load(tiny_folder(name), device="cpu")
-    whole = mc.concept_hierarchy(model, SHORT[:2], WORDS)
-    monkeypatch.setattr(distances, "BLOCK", 5 * 264)
-    monkeypatch.setattr(distances, "HELD", 5_000)
-    monkeypatch.setattr(pool, "KEPT", 100)
-    parts = mc.concept_hierarchy(model, SHORT[:2], WORDS)
-    torch.testing.assert_close(parts.distances, whole.distances, rtol=1e-3, atol=1e-5)
-    assert parts.table().drop(columns="size").equals(whole.table().drop(columns="size"))
-    assert parts.rescore(tau=0.01).split_layers == whole.rescore(tau=0.01).split_layers
-    assert parts.between(*parts.splits[0].sides).interval == whole.between(*whole.splits[0].sides).interval
-    sides = whole.splits[0].sides[1][:1], whole.splits[0].sides[0]
-    assert (parts.between(*sides).layer, parts.between(*sides).interval) == (whole.between(*sides).layer, None)
+@pytest.mark.parametrize("name", ["gemma2", "gptj"])  # one caps its logits, and the other is not packed
+def test_on_other_families(tiny_folder, name):
+    words = ["ox", "cat", "big tax"]
+    hierarchy = mc.concept_hierarchy(mc.load(tiny_folder(name), device="cpu"), SHORT, words)
+    assert_exact(hierarchy, Plain(tiny.plain_model(tiny_folder(name)), SHORT, words))
 
 
-@pytest.mark.parametrize("tau", [None, 0.05])
-def test_each_split_stands_where_its_sides_pass_tau(found, tau):
-    found, places = found.rescore(tau=tau), {word: index for index, word in enumerate(found.words)}
-    final = found.distances[-1].numpy()[np.triu_indices(len(WORDS), 1)]
-    assert found.tau == pytest.approx(tau or np.median(final) / 4)
-    own = {}
-    for split in found.splits:
-        a, b = ([places[word] for word in side] for side in split.sides)
-        curve = found.distances[:, a][:, :, b].mean((1, 2))
-        torch.testing.assert_close(split.curve, curve)
-        own[frozenset(a + b), split] = next((layer for layer in range(4) if curve[layer] > found.tau), 4)
-        assert rank(found.between(*split.sides).layer) == own[frozenset(a + b), split]
-    for words, split in own:
-        assert rank(split.layer) == min(layer for (below, _), layer in own.items() if below <= words)
-        assert {found.split_layers[a, b] for a in split.sides[0] for b in split.sides[1]} == {split.layer}
-        assert rank(split.interval[0]) <= rank(split.layer) <= rank(split.interval[1])
+@pytest.mark.model
+def test_a_hook_for_one_prompt(model, tiny_folder):
+    def edit(output):
+        output[0, 1] = 0
+        output[0, -1] += output[0].mean(0)
+
+    hf, words = tiny.plain_model(tiny_folder("llama")), ["ox", "cat", "cot", "big tax"]
+    hf.model.layers[1].mlp.register_forward_hook(lambda module, args, output: edit(output))
+    hooks = [("blocks.1.hook_mlp_out", lambda output, hook: edit(output))]
+    assert_exact(mc.concept_hierarchy(model, SHORT, words, fwd_hooks=hooks), Plain(hf, SHORT, words))
 
 
-def test_a_draw_is_the_hierarchy_of_the_contexts_drawn(llama, found):
+def test_a_long_list_is_measured_in_parts_to_the_same_numbers(llama, found, plain, monkeypatch):
+    for name, value in {"KEPT": 100, "HELD": 1_500, "PROMPTS_AT_ONCE": 5}.items():
+        monkeypatch.setattr(measure, name, value)
+    parts = mc.concept_hierarchy(llama, SHORT, WORDS)
+    assert_exact(parts, plain)
+    assert parts.between(*parts.splits[0].sides[::-1]).interval == found.splits[0].interval
+    sides = ["cat", "tax"], ["dog"]
+    assert parts.between(*sides).depth == pytest.approx(found.between(*sides).depth, abs=1e-4)
+    assert parts.between(*sides).interval is None
+
+
+def test_other_words_do_not_move_a_split(llama, found):
     sides = ["cat", "dog"], ["tax", "$1"]
-    for context, template in enumerate(SHORT):
-        alone = mc.concept_hierarchy(llama, template, WORDS).between(*sides).layer
-        assert set(found.resampled_layers(*sides)[found.growth.weights[1:, context] == 1]) == {rank(alone)}
+    alone, among = mc.concept_hierarchy(llama, SHORT, sum(sides, [])).between(*sides), found.between(*sides)
+    assert (alone.layer, alone.interval, alone.span) == (among.layer, among.interval, among.span)
+    assert (alone.depth, alone.size) == pytest.approx((among.depth, among.size), abs=1e-4)
 
 
-def test_a_splits_tokens_are_those_that_it_moves_most(llama, tiny_folder, monkeypatch):
-    monkeypatch.setattr(meaning, "LIKELIEST", 264)
-    found = mc.concept_hierarchy(llama, SHORT[:2], ["ox", "cat", "cot", "big tax"], prepend_bos=True)
-    _, chances = plain_distances(tiny.plain_model(tiny_folder("llama")), SHORT[:2], found.words)
-    for split in (*found.splits, *found.rescore(tau=1e-4).splits):
-        p, q = (chances[min(rank(split.layer), 3), [*map(found.words.index, side)]].mean(0) for side in split.sides)
+@pytest.mark.parametrize(("coarse", "fine", "verdict"), [(1, 6, "holds"), (6, 1, "reversed")])
+def test_a_planted_order_comes_back(coarse, fine, verdict):
+    model = reading_model(coarse, fine)
+    hierarchy = mc.concept_hierarchy(model, FRAMES, TAXONOMY)
+    assert [split.layer for split in hierarchy.splits[:3]] == [coarse, fine, fine]
+    assert [split.depth for split in hierarchy.splits[:3]] == pytest.approx([coarse, fine, fine], abs=0.1)
+    assert (hierarchy.agreement().value, hierarchy.coarse_before_fine().verdict) == (1, verdict)
+    assert ("the reverse holds" in hierarchy.summary()) == (verdict == "reversed")
+    assert hierarchy.root.children[0].layer == fine
+
+    def erase_half(resid, hook):
+        resid[..., 1] /= 2
+
+    smaller = mc.concept_hierarchy(model, FRAMES, TAXONOMY, fwd_hooks=[("hook_embed", erase_half)])
+    halved = smaller.between(*hierarchy.splits[0].sides)
+    assert halved.size < 0.4 * hierarchy.splits[0].size and halved.layer == coarse
+
+
+def test_words_that_the_model_cannot_tell_apart_have_no_layer():
+    blind = [("hook_embed", lambda resid, hook: resid.index_fill(-1, torch.tensor(4), 0))]
+    hierarchy = mc.concept_hierarchy(reading_model(1, 6), FRAMES, TAXONOMY, fwd_hooks=blind)
+    assert [split.layer for split in hierarchy.splits] == [1, 6, 6, *[None] * 8]
+    assert hierarchy.between(["ax1", "bx2"], ["ax3", "bx1"]).depth is hierarchy.branch_layers["ax1", "ax2"] is None
+    assert hierarchy.root.children[0].children[0].words == ("ax1", "ax2", "ax3") and "(inseparable)" in str(hierarchy)
+    assert hierarchy.coarse_before_fine().holds and hierarchy.plot() and hierarchy.explore()
+    assert_explained(hierarchy)
+
+
+def test_the_shape_alone(llama, found, tmp_path):
+    shape = mc.concept_hierarchy(llama, SHORT, WORDS, layers=False)
+    np.testing.assert_allclose(shape.to_linkage(), found.to_linkage(), rtol=1e-4)
+    assert [split.support for split in shape.splits] == [split.support for split in found.splits]
+    torch.testing.assert_close(shape.distances[-1], found.distances[-1], rtol=1e-3, atol=1e-5)
+    assert shape.between("cat", ["dog", "tax"]).size == pytest.approx(found.between("cat", ["dog", "tax"]).size, 1e-3)
+    assert {(split.layer, split.depth, split.shares) for split in shape.splits} == {(None, None, None)}
+    assert shape.distances[:-1].isnan().all() and set(shape.branch_layers.values()) == {None}
+    with pytest.raises(ValueError, match="Depths were not measured"):
+        shape.coarse_before_fine({"cat": "a", "dog": "a", "tax": "b"})
+    shape.save(tmp_path / "shape.mchier")
+    assert mc.ConceptHierarchy.load(tmp_path / "shape.mchier").to_dict() == shape.to_dict()
+    shape.report(tmp_path / "shape.html")
+    assert "layer" not in shape.table() and "cutting" not in shape.methods() and shape.explore()
+    assert mc.concept_hierarchy(llama, "I saw a {}", WORDS, layers=False).splits[0].size > 0
+    assert_explained(shape)
+
+
+@pytest.mark.skipif(tiny.HAS_HOOKED, reason="Qwen3.5 needs TransformerLens 4")
+def test_a_hybrid_gets_its_shape_and_the_reason(tiny_folder):
+    model, words = mc.load(tiny_folder("qwen3.5"), device="cpu"), ["ox", "cat", "cot"]
+    hierarchy = mc.concept_hierarchy(model, "a {} is", words, prepend_bos=False)
+    hf, tokens = tiny.plain_model(tiny_folder("qwen3.5")), tiny.tokenizer()(["a cat is", "a ox is"]).input_ids
+    p, q = (cut_logits(hf, prompt, [], [])[-1].softmax(-1) for prompt in tokens)
+    assert hierarchy.between("cat", "ox").size == pytest.approx(float((p - q) @ (p / q).log()), rel=1e-3)
+    assert hierarchy.splits[0].layer is None and "another route than attention" in hierarchy.summary()
+    with pytest.raises(ValueError, match="another route"):
+        mc.concept_hierarchy(model, "a {} is", words, layers=True)
+
+
+def test_a_splits_tokens_are_those_that_it_moves_most(llama, plain, monkeypatch):
+    monkeypatch.setattr(measure, "LIKELY", 0)
+    for split in mc.concept_hierarchy(llama, SHORT, ["cat", "cot", "dog", "big tax"]).splits:
+        p, q = (plain.chances(side).mean(0) for side in split.sides)
         terms = (p - q) * ((p + 3e-4) / (q + 3e-4)).log().abs()
         expected = [[Setup(llama).label(int(token)) for token in each.topk(3).indices] for each in (terms, -terms)]
         assert [list(side[:3]) for side in split.tokens] == expected
@@ -135,7 +255,7 @@ def test_with_a_score_clusters_hold_only_words_that_have_not_separated(model, me
             assert {hierarchy.split_layers[x, y] for x in a.words for y in b.words} == {node.layer}
 
 
-def test_scores_are_pooled_by_their_mean_layer_and_take_a_new_tau(llama, tmp_path):
+def test_scores_are_pooled_by_their_mean_layer_and_take_a_new_tau(llama, tmp_path, monkeypatch):
     pooled = mc.concept_hierarchy(llama, SHORT, WORDS, "paper", k=5)
     each = [mc.concept_hierarchy(llama, template, WORDS, "paper", k=5) for template in SHORT]
     torch.testing.assert_close(pooled.distances, sum(one.distances for one in each) / 3)
@@ -146,6 +266,16 @@ def test_scores_are_pooled_by_their_mean_layer_and_take_a_new_tau(llama, tmp_pat
     assert rescored.table().equals(mc.concept_hierarchy(llama, SHORT, WORDS, "paper", k=5, tau=0.5).table())
     assert rescored.split_layers != pooled.split_layers == rescored.rescore(tau=None).split_layers
 
+    sides = ["cat", "dog"], ["tax", "$1"]
+    for context, alone in enumerate(each):
+        drawn = pooled.between(*sides).drawn_layers[pooled.measurement.weights[1:, context] == 1]
+        assert set(drawn) == {rank(alone.between(*sides).layer)}
+
+    monkeypatch.setattr(branching, "KEPT", 100)
+    large = mc.concept_hierarchy(llama, SHORT, WORDS, "paper", k=5)
+    assert large.table().drop(columns="size").equals(pooled.table().drop(columns="size"))
+    assert large.between(*sides).layer == pooled.between(*sides).layer
+
 
 def test_the_order_of_the_words_changes_nothing(llama, found):
     other = mc.concept_hierarchy(llama, [*SHORT, SHORT[0]], [*WORDS[::-1], " cat ", ""])
@@ -153,7 +283,7 @@ def test_the_order_of_the_words_changes_nothing(llama, found):
     assert "Repeated, and counted once: 'cat'." in other.notes
 
 
-def test_a_random_model_has_no_structure_in_the_built_in_contexts(llama):
+def test_a_random_model_has_no_structure_in_the_built_in_contexts(llama, tiny_folder):
     heard = []
     with reporting(lambda what, _: heard.append(what)):
         found = mc.concept_hierarchy(llama, words={"pet": ["cat", "dog", "emu"], "tree": ["oak", "elm", "spruce"]})
@@ -161,10 +291,22 @@ def test_a_random_model_has_no_structure_in_the_built_in_contexts(llama):
     assert "found no structure" in found.summary() and all(split.weak for split in found.splits)
     assert "Measuring contexts" in heard
 
+    effects = Plain(tiny.plain_model(tiny_folder("llama")), found.contexts, ["cat", "oak"]).effects(["cat"], ["oak"])
+    parting = found.between("cat", "oak")
+    assert found.cut_contexts == found.contexts[:5] and parting.size == pytest.approx(effects[:, -1].mean(), rel=1e-3)
+    np.testing.assert_allclose(parting.curve, effects[:5].mean(0), rtol=1e-3, atol=1e-5)
+
 
 def test_the_model_tells_the_kind_of_the_words(gpt2):
     kinds = {"noun": "duck fly hammer rose", "verb": "swim argue bake buy", "adjective": "sour tiny angry warm"}
     assert [guess_kind(Setup(gpt2), words.split()) for words in kinds.values()] == list(kinds)
+
+
+def test_an_idiom_is_named_as_the_cause_of_a_split(gpt2):
+    contexts = ["The {} is a kind of", "She asked whether the {} had been", "There was something wrong with the {}'s"]
+    hierarchy = mc.concept_hierarchy(gpt2, contexts, ["lion", "dog", "cow", "horse", "rabbit"], layers=False)
+    assert (hierarchy.splits[0].sides[0], hierarchy.splits[0].driven_by) == (("lion",), 2)
+    assert hierarchy.table()["caveat"][0] == "context 2"
 
 
 def test_two_words_in_a_conversation(llama, tmp_path):
@@ -172,6 +314,7 @@ def test_two_words_in_a_conversation(llama, tmp_path):
     found = mc.concept_hierarchy(llama, chat, ["ox", "elk"])
     tree = mc.concept_tree(llama, [{"role": "user", "content": "an ox?"}], "ox/elk", method="read")
     torch.testing.assert_close(found.splits[0].curve, tree.distances[0], rtol=1e-3, atol=1e-5)
+    assert (found.splits[0].layer, found.splits[0].span) == (tree.branch_layers["ox/elk"], tree.spans["ox/elk"])
     found.report(tmp_path / "two.html")
     assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["contexts"] == [chat]
     assert_explained(found)
@@ -189,11 +332,15 @@ def test_a_slot_at_the_end_is_flagged_for_a_score(llama):
     assert "end in different tokens" in str(mc.concept_hierarchy(llama, "a {}", ["cat", "dog"], "paper"))
 
 
+PRIVATE = torch.Generator()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"template": "no slot"}, "no slot"),
         ({"template": ["a {} is", "a {}"]}, "ends the prompt"),
+        ({"template": "{} is", "prepend_bos": False}, "first token"),
         ({"template": []}, "from 1 to 1,000 templates"),
         ({"words": ["cat", "cat", " "]}, "only 'cat'"),
         ({"words": map(str, range(2001))}, "from 2 to 2,000"),
@@ -201,9 +348,15 @@ def test_a_slot_at_the_end_is_flagged_for_a_score(llama):
         ({"kind": "verb"}, "cannot go with a template"),
         ({"template": None, "kind": "nouns"}, "Unknown kind"),
         ({"k": 5}, "method='paper'"),
-        ({"tau": -1}, "in nats"),
+        ({"tau": 1.5}, "between 0 and 1"),
+        ({"layers": [1, 2]}, "True, False or None"),
+        ({"layers": False, "method": "paper"}, "use 'read'"),
         ({"method": "causal"}, "no distance between two words"),
         ({"fwd_hooks": [("blocks.0.hook_mlp_out", lambda x, hook: x + torch.randn_like(x))]}, "noise|random"),
+        (
+            {"fwd_hooks": [("blocks.0.hook_mlp_out", lambda x, hook: x + 9 * torch.randn(48, generator=PRIVATE))]},
+            "noise",
+        ),
     ],
 )
 def test_bad_input(llama, arguments, message):
@@ -227,6 +380,19 @@ def test_the_command(tiny_folder, tmp_path, capsys, found):
     assert [split["layer"] for split in json.loads(printed.out)["splits"]] == [split.layer for split in found.splits]
     assert "There is no file 'ox'" in printed.err and words.read_text().startswith("word")
     assert (tmp_path / "h.nwk").read_text().strip() == mc.ConceptHierarchy.load(tmp_path / "h.mchier").to_newick()
+    with pytest.raises(SystemExit):
+        main(["hierarchy", "ox", "cat", "--no-layers", *options])
+    assert "shape only" in capsys.readouterr().out
+
+
+def test_the_command_speaks_before_it_imports_pytorch():
+    """Here no numerical library can be imported at all."""
+    blocked = "import sys; sys.modules['numpy'] = None; from mindcraft_tl.cli.main import main; main()"
+    environment = {name: value for name, value in os.environ.items() if name != "TQDM_DISABLE"}
+    command = [sys.executable, "-c", blocked, "hierarchy", "ox", "cat"]
+    assert subprocess.run(command, capture_output=True, text=True, env=environment).stderr.startswith(
+        "Reading the input"
+    )
 
 
 def test_a_space_that_ends_a_template_is_left_to_the_next_word_as_in_a_tree(llama):

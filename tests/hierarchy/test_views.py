@@ -15,6 +15,7 @@ from scipy.cluster.hierarchy import cophenet, is_monotonic, is_valid_linkage
 import mindcraft_tl as mc
 from mindcraft_tl.hierarchy.text import token_names
 
+FILES = Path(__file__).parents[1] / "files"
 AWKWARD = ["$x$", "<img src=x onerror=alert(1)>", "it's", "a,b", "(c)", "d:1", "e_f", "</script>"]
 
 
@@ -22,15 +23,19 @@ def written(figure):
     return sorted(text.get_text()[2:] for text in by_gid(figure, "word"))
 
 
-def test_the_figure_shows_each_split_at_its_layer_with_its_meaning():
+def test_the_figure_shows_each_split_by_size_beside_the_blocks_that_read_it():
     found = everyday()
     figure = found.plot()
     texts = assert_legible(figure)
     assert written(figure) == list(found.words)
-    for split in (split for split in found.splits if split.layer is not None):
-        (dot,) = by_gid(figure, f"split-{split.number}")
-        assert round(dot.get_xdata()[0]) == split.layer
-        assert (dot.get_markerfacecolor() == "#ffffff") == split.weak
+    numbers = {int(text.get_text()): text for text in by_gid(figure, "split")}
+    for split, height in zip(found.splits, found.to_linkage()[::-1, 2], strict=True):
+        (dot,), (row,) = by_gid(figure, f"layer-{split.number}"), by_gid(figure, f"shares-{split.number}")
+        assert (
+            numbers[split.number].get_position() == (height, dot.get_ydata()[0]) and dot.get_xdata()[0] == split.layer
+        )
+        assert row.get_array().ravel().cumsum().tolist() == pytest.approx(split.shares.tolist(), abs=1e-5)
+        assert (dot.get_markerfacecolor() == "white") == split.weak
     for sign, tokens in zip("↑↓", token_names(found.splits[0]), strict=True):
         assert any(text.startswith(f"{sign} {tokens[0]}") for text in texts)
     colours = {(found.categories[text.get_text()[2:]], text.get_color()) for text in by_gid(figure, "word")}
@@ -59,26 +64,51 @@ def test_noise_says_so_in_its_figure():
     assert not by_gid(figure, "tokens")
 
 
+def test_a_tree_of_layers_stands_on_the_axis_of_layers():
+    found = mc.ConceptHierarchy.load(FILES / "hierarchy-v1-paper.mchier")
+    figure = found.plot()
+    assert_legible(figure)
+    places = {int(text.get_text()): text.get_position()[0] for text in by_gid(figure, "split")}
+    assert places == {split.number: split.layer for split in found.splits}
+
+
 def test_a_file_gives_the_same_hierarchy(tmp_path):
-    found = everyday().rescore(tau=1.5)
-    found.save(tmp_path / "copy.mchier")
-    assert mc.ConceptHierarchy.load(tmp_path / "copy.mchier").to_dict() == found.to_dict()
+    old = mc.ConceptHierarchy.load(FILES / "hierarchy-v1.mchier")
+    for found in (old, old.rescore(tau=1.5), everyday().rescore(tau=0.3)):
+        found.save(tmp_path / "copy.mchier")
+        assert mc.ConceptHierarchy.load(tmp_path / "copy.mchier").to_dict() == found.to_dict()
     replace(found, words=found.words[1:]).save(tmp_path / "odd.mchier")
     with pytest.raises(ValueError, match="does not fit its words"):
         mc.ConceptHierarchy.load(tmp_path / "odd.mchier")
 
 
-def test_the_first_version_of_the_file():
-    found = mc.ConceptHierarchy.load(Path(__file__).parents[1] / "files/hierarchy-v1.mchier")
+def test_version_1_opens_with_its_numbers_and_names_its_measure(gpt2):
+    found = mc.ConceptHierarchy.load(FILES / "hierarchy-v1.mchier")
     expected = [("cat, dog | elm, oak", 2, (2, 3)), ("elm | oak", 6, (2, 7))]
     assert [(split.name, split.layer, split.interval) for split in found.splits[:2]] == expected
-    assert found.rescore(tau=1).splits[0].layer > found.splits[0].layer and found.splits[0].tokens[0]
+    assert (found.tau, found.splits[0].size) == pytest.approx((0.250065, 1.192633))
+    assert (found.between("cat", "oak").layer, found.between("cat", "oak").interval) == (3, (2, 3))
+    assert found.to_newick() == "((cat:2,dog:2):8,(elm:6,oak:6):4):2;"
+    assert found.rescore(tau=1).splits[0].layer > 2 and found.splits[0].tokens[0][:2] == (" a", " creature")
+    assert "earlier measure" in found.notes[0] and "An earlier release" in found.summary()
+    for call in (found.coarse_before_fine, lambda: found.readers(gpt2)):
+        with pytest.raises(ValueError, match="earlier measure.*Build it again"):
+            call()
+
+    paper = mc.ConceptHierarchy.load(FILES / "hierarchy-v1-paper.mchier")
+    assert paper.to_newick() == "(elm:3,emu:3,(cat:2,oak:2):1,(dog:2,spruce:2):1):1;"
+    assert [split.interval for split in paper.splits] == [(1, 1), (1, 1), (1, 2), (1, 3), (1, 3)]
+
+
+def test_version_2_opens():
+    root = mc.ConceptHierarchy.load(FILES / "hierarchy-v2.mchier").splits[0]
+    assert (root.name, root.layer, root.depth) == ("elm, oak | cat, dog", 5, pytest.approx(5.297, abs=1e-3))
 
 
 def newick_depths(text):
     """For each two leaves, how deep their last shared node lies."""
     stack, depths = [[]], {}
-    for mark, quoted, plain, length in re.findall(r"([()])|'((?:[^']|'')*)'|([^(),:;']+)|:(\d+)", text):
+    for mark, quoted, plain, length in re.findall(r"([()])|'((?:[^']|'')*)'|([^(),:;']+)|:([\d.e+-]+)", text):
         if mark == "(":
             stack.append([])
         elif mark == ")":
@@ -86,7 +116,7 @@ def newick_depths(text):
             depths |= {frozenset((a, b)): 0 for x, y in combinations(groups, 2) for a in x for b in y}
             stack[-1].append({word for group in groups for word in group})
         elif length:
-            depths |= {two: depth + int(length) for two, depth in depths.items() if two <= stack[-1][-1]}
+            depths |= {two: depth + float(length) for two, depth in depths.items() if two <= stack[-1][-1]}
         else:
             stack[-1].append({plain or quoted.replace("''", "'")})
     return depths
@@ -94,10 +124,12 @@ def newick_depths(text):
 
 def test_newick_and_scipy_get_the_same_tree():
     for found in (everyday(), planted(AWKWARD)):
-        layers = {two: found.n_layers if layer is None else layer for two, layer in found.split_layers.items()}
-        assert newick_depths(found.to_newick()) == {frozenset(two): layer for two, layer in layers.items()}
         assert is_valid_linkage(joins := found.to_linkage()) and is_monotonic(joins)
-        assert (found.n_layers - cophenet(joins)).tolist() == list(layers.values())
+        heights = dict(zip(map(frozenset, combinations(found.words, 2)), cophenet(joins), strict=True))
+        expected = {two: joins[-1, 2] - height for two, height in heights.items()}
+        assert newick_depths(found.to_newick()) == pytest.approx(expected, abs=1e-6)
+    paper = mc.ConceptHierarchy.load(FILES / "hierarchy-v1-paper.mchier")
+    assert (paper.n_layers - cophenet(paper.to_linkage())).tolist() == list(paper.split_layers.values())
 
 
 def test_the_report_keeps_words_as_text(tmp_path):

@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -20,6 +22,7 @@ from mindcraft_tl.model import Setup, ask
 from mindcraft_tl.trees.readers import find_readers
 
 pytestmark = pytest.mark.model
+FILES = Path(__file__).parents[1] / "files"
 TEXT = "The old hen saw a hen, and she"
 PAIRS = ["old/very young", "hen/ox", "hen/goose[1]"]
 SAME = ("blocks.0.hook_resid_pre", lambda x, hook: x)
@@ -121,6 +124,57 @@ def test_a_word_that_ends_the_prompt(llama, monkeypatch):
     suggested = [mc.Swap("she", "he"), mc.Swap("old", "red")]
     monkeypatch.setattr("mindcraft_tl.trees.build.suggest_pairs", lambda model, text: suggested)
     assert mc.concept_tree(llama, TEXT, method="read").pairs == ["old/red"]
+
+
+@pytest.mark.parametrize("name", ["neox", "qwen2"])
+def test_a_word_that_starts_the_prompt_gets_a_token_before_it(name, tiny_folder, tmp_path):
+    model, text = mc.load(tiny_folder(name), device="cpu"), "hen and ox"
+    model.cfg.default_prepend_bos, model.cfg.first_tokens = False, ()
+    assert not mc.concept_tree(model, text, "and/or", "read").run.prepend_bos
+    tree = mc.concept_tree(model, text, "hen/cow and/or", "read")
+    assert tree.run.prepend_bos and tree.tokens[0][0] == 0 and "BOS <s>" in tree.notes[0]
+    expected = plain_cuts.distances(tiny.plain_model(tiny_folder(name)), *tree.tokens[:2], [[1, 2, 3]] * 2)
+    np.testing.assert_allclose(tree.distances[0], expected, atol=1e-4, rtol=1e-3)
+
+    rows = [{"text": text, "word": "and", "replacement": "or"}, {"text": text, "word": "hen", "replacement": "cow"}]
+    study = mc.study(model, rows, tmp_path / "study", method="read")
+    torch.testing.assert_close(study.scores.flip(0), tree.scores, atol=1e-3, rtol=0)
+    hierarchy = mc.concept_hierarchy(model, "{} and ox", ["hen", "cow"])
+    torch.testing.assert_close(hierarchy.splits[0].curve, tree.distances[0], atol=1e-4, rtol=1e-3)
+    assert study.run.prepend_bos and hierarchy.run.prepend_bos
+    assert "first token" in mc.stability(model, tree, prefixes=[]).skipped["BOS"]
+    assert mc.explore(model, mc.concept_tree(model, text, "hen/cow and/or"), method="read").tree.tokens == tree.tokens
+
+    with pytest.raises(ValueError, match="'hen' is the prompt's first token.*prepend_bos=True"):
+        mc.concept_tree(model, text, "hen/cow", "read", prepend_bos=False)
+    assert "first token" in mc.study(model, rows, tmp_path / "bare", method="read", prepend_bos=False).skipped.reason[0]
+
+
+def test_files_of_the_earlier_measure_say_so_and_are_not_measured_on(llama, tmp_path):
+    tree = mc.ConceptTree.load(FILES / "tree-v3.mctree")
+    tree.rescore(tau=0.2).save(tmp_path / "again.mctree")
+    again = mc.ConceptTree.load(tmp_path / "again.mctree").rescore(tau=None)
+    assert again.to_dict() == tree.to_dict() and "earlier measure" in again.notes[0] and "KL(p ‖ q)" in again.methods()
+    today = mc.concept_tree(llama, tree.text, tree.swaps, "read")
+    assert "earlier release" in mc.compare({"then": tree, "now": today}, allow_different_prompts=True).summary()
+    with pytest.raises(ValueError, match="this release does not use. Build it again"):
+        mc.verdicts(llama, replace(tree, provenance=today.provenance))
+
+    folder = shutil.copytree(FILES / "study-v3-read", tmp_path / "study")
+    study = mc.Study.load(folder)
+    assert study.scores[1].tolist() == pytest.approx([-0.09117, 0.25256, -0.03064, 0], abs=1e-5)
+    assert study.method == "read" and "earlier measure" in study.rescore(tau=0.3).notes[0]
+    with pytest.raises(ValueError, match="cannot go on.*new folder"):
+        mc.study(llama, study.to_frame()[["text", "word", "replacement"]], folder, method="read")
+    assert not mc.Study.load(FILES / "study-v3").scoring.earlier  # its rows have answers
+
+
+def test_version_4_of_a_tree_and_of_a_study_opens():
+    tree, study = mc.ConceptTree.load(FILES / "tree-v4.mctree"), mc.Study.load(FILES / "study-v4")
+    assert tree.effects["hen/ox"] == pytest.approx(0.23873, abs=1e-4) and not (
+        tree.scoring.earlier or study.scoring.earlier
+    )
+    torch.testing.assert_close(study.scores, tree.scores)
 
 
 def test_a_study_keeps_what_the_tree_says(llama, tmp_path):

@@ -26,7 +26,8 @@ from ...trees.tree import ConceptTree
 
 # %% ../../../nbs/evidence/compare/trees.ipynb #f7adf228
 def tree_origin(tree: ConceptTree) -> Origin:
-    settings = tree.method, *([f"k = {tree.scoring.k}"] if tree.scoring.k else []), f"τ = {tree.tau}"
+    name = f"{tree.method} (earlier)" if tree.scoring.earlier else tree.method
+    settings = name, *([f"k = {tree.scoring.k}"] if tree.scoring.k else []), f"τ = {tree.tau}"
     return Origin(tree.provenance, tree.run, tree.n_layers, (tree.text,), tree.tokens[0], settings)
 
 # %% ../../../nbs/evidence/compare/trees.ipynb #e2978eb1
@@ -88,6 +89,8 @@ def _check_same_pairs(name: str, tree: ConceptTree, first: str, reference: Conce
     ours, theirs = (dict(zip(each.pairs, each.answers, strict=True)) for each in (tree, reference))
     if ours != theirs and tree.scoring.takes_answers and reference.scoring.takes_answers:
         notes.append(f"{name!r} has other answers than {first!r}, so they follow different effects.")
+    if tree.scoring.earlier != reference.scoring.earlier:
+        notes.append((tree if tree.scoring.earlier else reference).scoring.meaning)
     return notes
 
 # %% ../../../nbs/evidence/compare/trees.ipynb #f4a35ccc

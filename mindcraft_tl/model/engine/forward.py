@@ -19,7 +19,7 @@ from torch import Tensor
 from ..anatomy.architecture import device_of
 from ..anatomy.sites import PATTERN, by_token
 from .model_pass import run_on_model
-from .passes import Pass
+from .passes import AllRead, Pass
 from .rounding import in_bfloat16
 from .setup import Setup
 from .twin_pass import run_on_twin
@@ -36,20 +36,17 @@ def _twin_for(setup: Setup, one: Pass, names: Sequence[str]) -> Twin | None:
 LOGITS = "logits"  # may be asked for like a hook's name
 
 
-class _AllRead(Exception):
-    """Ends a forward pass early."""
-
-
 def _run_once(setup: Setup, one: Pass, names: Sequence[str]) -> dict[str, Tensor]:
     tokens, seen = one.transfer.indices(one.tokens)(device_of(setup.model)), dict[str, Tensor]()
+    n_rows = len(one.cuts or tokens)
 
     def keep(name: str, activation: Tensor) -> None:
-        seen[name] = by_token(activation, name, *tokens.shape)[one.where(activation.device).unbind()]
-        if not setup.hooked and len(seen) == len(names):
-            raise _AllRead
+        seen[name] = by_token(activation, name, n_rows, tokens.shape[1])[one.where(activation.device).unbind()]
+        if len(seen) == len(names) and (not setup.hooked or (one.relay and name != LOGITS)):
+            raise AllRead
 
     readers: dict[str, Tap] = {name: partial(keep, name) for name in names if name != LOGITS}
-    with suppress(_AllRead), in_bfloat16(tokens.device) if setup.rounded else nullcontext():
+    with suppress(AllRead), in_bfloat16(tokens.device) if setup.rounded else nullcontext():
         if twin := _twin_for(setup, one, names):
             run_on_twin(setup, twin, one, tokens, readers)
         elif (logits := run_on_model(setup, one, tokens, readers)) is not None and LOGITS in names:

@@ -7,6 +7,7 @@ __all__ = ['run_on_model']
 
 # %% ../../../nbs/model/engine/model_pass.ipynb #0beff4d0
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,8 @@ from ..anatomy.sites import hook_name
 from .gates import install_gate
 from .lock import Visit
 from .masks import hidden_keys, mask_block, mask_scores
-from .passes import Pass, pass_options
+from .matmul import QuickProducts
+from .passes import AllRead, Pass, pass_options
 from .setup import Setup
 from .twins import Tap
 
@@ -45,7 +47,8 @@ def _marking(setup: Setup, visit: Visit, marks: dict[str, HookMark]) -> list[tup
 def _cutting(setup: Setup, visit: Visit, one: Pass) -> list[tuple[str, Tap]]:
     model, taps = setup.model, list[tuple[str, Tap]]()
     for layer, block in enumerate(model.blocks if any(one.cuts) else ()):
-        if (hidden := hidden_keys(one.cuts, layer, setup.shape.n_heads, len(one.tokens[0]))) is None:
+        cuts = one.cuts[: one.relay.rows_in(layer)] if one.relay else one.cuts
+        if (hidden := hidden_keys(cuts, layer, setup.shape.n_heads, len(one.tokens[0]))) is None:
             continue
         if is_bridge(model):
             masking = visit.guarded(partial(mask_block, model.cfg.model_name, hidden))
@@ -66,9 +69,14 @@ def _visit(setup: Setup, visit: Visit, one: Pass, tokens: Tensor, readers: Mappi
         install_gate(model.blocks, one.gate, visit.guarded)
     # Without a mask, a HookedTransformer that pads on the left would guess the padding from the tokens.
     options = pass_options(model, one) if is_bridge(model) else {"attention_mask": torch.ones_like(tokens)}
-    with must_fire(setup.hooks) as theirs:
-        ours = [(name, as_hook(tap)) for name, tap in taps]
-        with model.hooks(fwd_hooks=[(name, visit.guarded(hook)) for name, hook in (*theirs, *ours)]):
+    ours = [(name, as_hook(tap)) for name, tap in taps]
+    logits = None
+    with must_fire(setup.hooks) as theirs, ExitStack() as stack:
+        stack.enter_context(model.hooks(fwd_hooks=[(name, visit.guarded(hook)) for name, hook in (*theirs, *ours)]))
+        if one.relay:
+            stack.enter_context(one.relay.attached(setup.watched, model.blocks, visit.guarded))
+            stack.enter_context(QuickProducts())
+        with suppress(AllRead):
             logits = model(tokens, **options)
     if not setup.marks:
         setup.marks += [*marks.values(), *(HookMark(name) for name in setup.watched.values() if name not in marks)]

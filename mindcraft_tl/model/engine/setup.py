@@ -24,6 +24,7 @@ from ..anatomy.locks import lock_of
 from ..anatomy.sites import hook_name
 from ..anatomy.wrappers import wrappers_among
 from .layouts import packing_limit
+from .relay import SHARINGS
 from .twins import can_be_twinned
 from ..text.prompts import Prompter
 from ..text.replaying import day_of, options_of
@@ -44,6 +45,8 @@ class Setup(Prompter):
             self.hooked = bool(self.watched) or has_global_hooks()
             self.twinned = not self.hooked and can_be_twinned(model, modules)
         self.marks: list[HookMark] = []  # filled by the first pass
+        on_points = self.hooked and not has_global_hooks() and set(self.watched) <= set(self.points.values())
+        self.sharings = list(SHARINGS) if on_points else []  # the ways to share a pass that these hooks may yet allow
 
     @classmethod
     def like(

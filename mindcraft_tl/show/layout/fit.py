@@ -77,6 +77,7 @@ class Fitter:
         self.parent, self.panels, self.lent = parent, panels, lent
         self.width = width  # points across at which the panels look their best
         self.size, self.scale = points(), 1.0
+        self.zoom = Affine2D()  # for lengths across that shrink with the text
         self.caption: Block | None = None
         self.heading: Block | None = None
         self.key: Key | None = None
@@ -153,6 +154,7 @@ class Fitter:
         for artist in {*self.ours, *ticks} if scale != self.scale else ():
             resize(artist, scale / self.scale)
         self.scale = scale
+        self.zoom.clear().scale(scale, 1)
 
     def _arrange(self, box: Bbox, renderer: RendererBase) -> None:
         """Measure and place in turns, since ticks and folded labels depend on the lengths that they leave."""

@@ -36,11 +36,16 @@ from ..scores import first_below
 # %% ../../../nbs/trees/methods/method.ipynb #1176da1c
 class Measuring(Settings):
     takes_answers: ClassVar[bool] = False
+    earlier: ClassVar[bool] = False  # whether only older files hold its numbers
 
     @property
     def measures(self) -> str:
         """Methods that agree in this can score each other's measurements."""
         return f"{self.site} at {self.place}"
+
+    def prepared(self, setup: Setup, pairs: Iterable[PromptPair]) -> Setup:
+        """The setup in which these pairs are to be measured."""
+        return setup
 
     def encode(self, setup: Setup, pairs: Sequence[PromptPair]) -> list[PromptPair]:
         encoded = encode(setup, pairs)

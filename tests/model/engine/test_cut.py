@@ -49,9 +49,9 @@ def test_distances_across_families(name, tiny_folder):
     check(Setup(mc.load(tiny_folder(name), device="cpu")), tiny.plain_model(tiny_folder(name)), [None])
 
 
-def test_a_word_that_opens_the_prompt_and_a_chat_template(model, tiny_folder):
+def test_a_word_that_opens_the_text_and_a_chat_template(model, tiny_folder):
     hf = tiny.plain_model(tiny_folder("llama"))
-    check(Setup(model, prepend_bos=False), hf, [None], "cat is a")
+    check(Setup(model, prepend_bos=True), hf, [None], "cat is a")
     check(Setup(model, chat=True), hf, [None], "I saw a cat")
 
 
@@ -77,26 +77,27 @@ def test_one_head_at_a_time(answers, model, tiny_folder):
 
 
 @pytest.mark.parametrize(("name", "width"), [("llama", 48), ("gemma2", 264)])
-def test_factors_give_the_divergence(name, width, tiny_folder):
+def test_weights_and_features_give_the_distances(name, width, tiny_folder):
     setup, hf = Setup(mc.load(tiny_folder(name), device="cpu")), tiny.plain_model(tiny_folder(name))
     _, text, other, hidden, _ = by_hand(hf, setup, PromptPair.swapped(TEXT, SWAP))
-    _, a, b = cut(setup, [text, other], hidden).factors()
-    assert a.shape == (8, width)
-    found = ((a[:4] - a[4:]) * (b[:4] - b[4:])).sum(-1)
+    outputs = cut(setup, [text, other], hidden, range(4))
+    p, q = outputs.weights(outputs[6:].logits().softmax(-1)).double()
+    assert len(p) == width
+    found = outputs.features().double().view(4, 2, -1).diff(dim=1)[:, 0] @ (q - p)
     assert found.tolist() == pytest.approx(plain_cuts.distances(hf, text, other, hidden), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["lfm2", "jamba", "falcon-h1"])
 def test_another_route_is_refused_by_name(name, tiny_folder):
     with pytest.raises(ValueError, match=f"{name.replace('-', '_')} model.*another route"):
-        cut(Setup(mc.load(tiny_folder(name), device="cpu")), [(0, 5, 6)], [[1]])
+        cut(Setup(mc.load(tiny_folder(name), device="cpu")), [(0, 5, 6)], [[1]], [0])
 
 
 def test_an_unknown_route_is_found_by_trying(tiny_folder):
     model = mc.load(tiny_folder("olmo"), device="cpu")
     model.blocks[1].mlp.original_component.act_fn = torch.nn.Softmax(dim=1)  # over positions
     with pytest.raises(ValueError, match="another route"):
-        cut(Setup(model), [(0, 5, 6)], [[1]])
+        cut(Setup(model), [(0, 5, 6)], [[1]], [0])
 
 
 def test_a_closing_word_has_no_reader(model):
