@@ -140,7 +140,7 @@ MORE_CONTEXTS = (
     "In short, the {} is a",
     "This page is about the {}, a",
     "The word {} means a",
-    "Pictures of the {} and",
+    "Compare the {} and",
     "Suddenly the {} began to",
     "She asked whether the {} had been",
 )

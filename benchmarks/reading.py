@@ -43,7 +43,7 @@ def whole_passes(hf: Any, text: Tokens, others: list[Tokens]) -> torch.Tensor:
     for other in others:
         start, after = shared_prefix(text, other), shared_suffix(text, other)
         p, q = (every_cut(hf, each, slice(start, len(each) - after)) for each in (text, other))
-        distances.append(((p.exp() - q.exp()) * (p - q)).sum(-1))
+        distances.append((q - p) @ (q[-1].exp() - p[-1].exp()))
     return torch.stack(distances)
 
 

@@ -108,6 +108,9 @@ def draw_series(
     page = sheet.page(5.0, 0.6 + 1.9 * len(panels), caption_of([*notes, *([" ".join(more)] if more else [])]))
     drawn = page.panels(len(panels), 1)
     lines = [_draw_panel(axes, steps, panel) for axes, panel in zip(drawn, panels, strict=True)][0]
+    limits = [axes.get_xlim() for axes in drawn]
+    for axes in drawn:
+        axes.set_xlim(np.min(limits), np.max(limits))
     for axes in drawn[:-1]:
         axes.set_xlabel("")
         axes.tick_params(labelbottom=False)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .tables import load_table, save_table
 from ..flow.flow import ConceptFlow
 from ..hierarchy.hierarchy import ConceptHierarchy
@@ -48,10 +50,10 @@ class Words:
 # %% ../../nbs/checkpoints/kinds.ipynb #4a1ad4c5
 def _splits(result: ConceptHierarchy, last: ConceptHierarchy) -> Iterator[Track]:
     scaled = result if result.tau == last.tau else result.rescore(tau=last.tau)
-    largest = max(split.size for split in last.splits)
+    negligible = 0 if last.measurement.by_layer else np.median(last.measurement.gaps.mean(0)) / 30
     for split in last.splits:
         parting = scaled.between(*split.sides)
-        forms = bool(split.height) and not split.weak and split.size > largest / 100
+        forms = bool(split.height and not split.weak and split.size > negligible)
         real = forms and result.structure.found is not False
         depth = parting.depth, parting.depth_interval
         yield Track(split.name, parting.layer, parting.size, parting.interval, *depth, split.sides, real)
@@ -64,6 +66,8 @@ def _hierarchy_words(last: ConceptHierarchy) -> Words:
     if last.structure.found is False:
         notes.append("The last checkpoint has no structure in these words, so its splits may be noise.")
     place = "layer" if last.measurement.by_layer else "depth" if last.no_layer else ""
+    if place == "depth":
+        notes.append("Depth is drawn for well-supported splits that have a tenth of their last size.")
     return Words("split", last.measurement.quantity, last.no_layer or "not measured", tuple(notes), place)
 
 

@@ -164,10 +164,12 @@ class TrackView:
         band = None if low is None or high is None else (low, high)
         if column == "layer":
             return Panel("layer", values, band, (self.n_layers, self.words.no_layer))
-        noise = ~np.array([[track.real for track in tracks] for tracks in self.tracks]).T[order]
+        sizes = self._values("size")[order]
+        real = np.array([[track.real for track in tracks] for tracks in self.tracks]).T[order]
+        noise = ~real | (sizes < sizes[:, -1:] / 10)
         for array in (values, *(band or ())):
             array[noise] = np.nan
-        return Panel("depth, once it is real", values, band)
+        return Panel("depth", values, band)
 
     def panels(self, y: str | None) -> tuple[list[str | Sides], list[Panel]]:
         known = [column for column in ("size", "layer", "depth") if column in self.frame]
@@ -184,7 +186,7 @@ class TrackView:
         for index in _largest_first(self._values("size"))[: len(COLOURS)]:
             track, step = last[index], learned[last[index].name]
             if step is not None and (track.layer is not None or not self.words.place):
-                where = f" (layer {track.layer})" if track.depth is None else f" (depth {track.depth:.1f})"
+                where = f" (layer {track.layer})" if track.depth is None else f" (depth {track.depth:z.1f})"
                 name = track.name if track.sides else short[track.name]
                 by_step[step].append(f"“{name}”{where if self.words.place else ''}")
         for step, names in sorted(by_step.items()):

@@ -7,7 +7,7 @@ __all__ = ['Verdict', 'nearness_of', 'Agreement', 'CoarseBeforeFine', 'score_tri
 
 # %% ../../nbs/hierarchy/agreement.ipynb #77fbdf75
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
@@ -162,7 +162,9 @@ class Agreement(Result):
         if not self.tested:
             return Prose(f"{self.title} cannot be claimed, as {_UNTESTED[self.verdict]}.")
         low, high = self.interval
-        figures = f"{self.value:.2f}, 95 % interval {low:.2f} to {high:.2f}; {self.shuffled:.2f} shuffled"
+        figures = f"{self.value:.2f}, 95 % interval {low:.2f} to {high:.2f}"
+        if abs(self.shuffled - 0.5) > 0.05:
+            figures += f"; token length alone gives {self.shuffled:.2f}"
         return Prose(f"{self.claims[self.verdict]} ({figures}).")
 
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
@@ -184,6 +186,21 @@ class CoarseBeforeFine(Agreement):
         "reversed": "“Coarse before fine” fails, and the reverse holds",
         "not shown": "Coarse distinctions are not shown to be read before fine ones",
     }
+
+    @classmethod
+    def of(cls, test: Agreement, depths: Float[Array, " pair"], nearness: Int[Array, " pair"]) -> Self:
+        """Ranks show even an order of a hundredth of a block. Under a quarter of one, none is claimed."""
+        pairs = pd.DataFrame({"shared": nearness, "depth": depths})
+        levels = pairs.groupby("shared")["depth"].agg(pairs="size", depth="mean").reset_index()
+        if test.tested and levels["depth"].max() - levels["depth"].min() < 0.25:
+            test = replace(test, verdict="not shown")
+        return cls(**vars(test), levels=levels)
+
+    def summary(self) -> Prose:
+        if not self.tested:
+            return super().summary()
+        coarse, fine = self.levels["depth"].dropna().iloc[[0, -1]]
+        return Prose(f"{super().summary()[:-1]}: at a mean depth of {coarse:z.1f} against {fine:z.1f}.")
 
     @property
     def relative(self) -> Self:

@@ -28,11 +28,11 @@ CONTEXTS: dict[Kind, tuple[str, ...]] = {
         "Think of the {} or",
         "We watched the {} being",
         "That morning the {} was",
+        "Pictures of the {} and",
         "They discussed the {} and other",
         "The encyclopedia describes the {}, a common",
         "The word {} means a",
         "It could be the {} or another",
-        "Related words: {},",
         "The {} has a",
     ),
     "verb": (

@@ -204,9 +204,7 @@ class ConceptHierarchy(Record, Result):
                 "Build it again with method='read', and with its layers."
             )
         test, depths, nearness = self._test(self.measurement.pair_depths(), taxonomy, seed)
-        pairs = pd.DataFrame({"shared": square(nearness), "depth": square(depths)})
-        levels = pairs.groupby("shared")["depth"].agg(pairs="size", depth="mean").reset_index()
-        return CoarseBeforeFine(**vars(test), levels=levels)
+        return CoarseBeforeFine.of(test, square(depths), square(nearness))
 
     def _test(self, by_pair: Array, taxonomy: WordsLike | None, seed: int) -> tuple[Agreement, Array, Array]:
         """With the values and the nearness of the words that have a category."""
@@ -302,7 +300,7 @@ class ConceptHierarchy(Record, Result):
         if len(self.contexts) == 1:
             notes.append("With one context, intervals and support are not measured.")
         elif len(self.contexts) < 6:
-            notes.append(f"With only {len(self.contexts)} contexts, resampling them is too confident.")
+            notes.append(f"With only {len(self.contexts)} contexts, support may be too high.")
         return notes
 
     def summary(self, taxonomy: WordsLike | None = None) -> Prose:

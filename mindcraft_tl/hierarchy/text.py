@@ -50,7 +50,7 @@ def facts_of(split: Split, no_layer: str | None) -> str:
     if no_layer:
         facts.append(no_layer if split.layer is None else _layer_phrase(split))
     if split.depth is not None:
-        facts.append(f"depth {split.depth:.1f}")
+        facts.append(f"depth {split.depth:z.1f}")
     facts.append(f"size {split.size:.2g}" if abs(split.size) < 10 else f"size {split.size:.0f}")
     if split.support is not None:
         facts.append(f"support {100 * split.support:.0f} %")

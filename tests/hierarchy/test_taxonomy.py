@@ -74,7 +74,8 @@ def test_a_taxonomy_in_any_form_and_of_some_of_the_words():
 def test_an_order_is_found_only_where_there_is_one():
     starts = (2, 2, 2), (0, 3, 5), (5, 3, 0)
     alike, staged, backwards = (planted(WORDS, starts=each, noise=0.01).coarse_before_fine() for each in starts)
-    assert (staged.verdict, backwards.verdict) == ("holds", "reversed") and staged.relative.holds
+    assert (alike.verdict, staged.verdict, backwards.verdict) == ("not shown", "holds", "reversed")
+    assert staged.relative.holds
     assert staged.levels["depth"].is_monotonic_increasing and np.ptp(alike.levels["depth"]) < 0.02
     assert_explained(staged, staged.levels)
 

@@ -87,7 +87,7 @@ def differ_beyond_contexts(a: ConceptHierarchy, b: ConceptHierarchy) -> bool:
     contrast = np.repeat([1 / len(ours), -1 / len(theirs)], [len(ours), len(theirs)])
     deals = np.vstack([contrast, np.random.default_rng(0).permuted(np.tile(contrast, (1999, 1)), axis=1)])
     differences = ((deals @ products) * deals).sum(1)
-    return bool(np.mean(differences >= differences[0] * (1 - 1e-6)) < 0.05)
+    return bool(np.mean(differences >= differences[0] * (1 - 1e-6)) < 0.025)
 
 # %% ../../../nbs/evidence/compare/splits.ipynb #331c3f4d
 def alone_in(own: ConceptHierarchy, other: ConceptHierarchy) -> list[Split]:
