@@ -76,6 +76,11 @@ CALLS = {
     "verdicts": lambda model, _: frame(mc.verdicts(model, tree(model), n=2, prefixes=["So. ", "Hm. "])),
     "controls": lambda model, _: frame(mc.controls(model, tree(model), n_bases=2, replacements=OTHERS)),
     "hierarchy": lambda model, _: frame(mc.concept_hierarchy(model, "a {}.", ["cat", "dog", "tax"])),
+    "hooked hierarchy": lambda model, _: (
+        mc.concept_hierarchy(
+            model, ["a {}.", "the {} is"], ["cat", "dog", "tax"], fwd_hooks=mc.ablate_heads(model, HEADS, CONTEXTS)
+        ).distances
+    ),
     "probe": lambda model, _: mc.probe_check(model, CONTEXTS, "cat/dog").accuracy,
     "circuit": circuit,
     "steered text": steered_text,
