@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 from matplotlib import rc_context, rcParams
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize, to_hex, to_rgb
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
@@ -28,7 +27,7 @@ from .text import token_names
 from .words import Taxonomy
 from ..show.canvas import Page, Sheet, drawing, layer_axis
 from ..show.fonts import drawable, ems, points
-from ..show.heat_map import centred
+from ..show.heat_map import centred, heat_map
 from ..show.labels import short_names
 from ..show.layout import Paragraph
 from ..show.palette import INK, ground, ink, muted, pair_style
@@ -230,26 +229,22 @@ class _Drawing:
         axes = page.beside(tree, self.scale * (self.words_width + 2.4), self.scale * self.map_width)
         shares = [read_by_block(split, n_layers) for split in splits]
         shades = centred(*shares)
-        norm = Normalize(shades.low, shades.high)
         dot = np.clip(self.map_width * self.size / n_layers, 2.8, 4)
         for split, row in zip(splits, shares, strict=True):
             y = self.rows.y[split.number]
-            edges = np.arange(n_layers + 1) - 0.5, [y - 0.46, y + 0.46]
-            axes.pcolormesh(*edges, row[None], cmap=shades.colours, norm=norm, gid=f"shares-{split.number}")
+            strip = heat_map(page, axes, row[None], shades)
+            strip.set(extent=(-0.5, n_layers - 0.5, y + 0.46, y - 0.46), gid=f"shares-{split.number}")
             if split.interval:
                 axes.plot(np.array(split.interval, float), [y, y], color=INK, linewidth=0.7)
             if split.layer is not None:
                 face, edge = ("white", INK) if split.weak else (INK, "white")
                 axes.plot([split.layer], [y], "o", mfc=face, mec=edge, mew=0.6, ms=dot, gid=f"layer-{split.number}")
-        layer_axis(axes, n_layers)
         axes.set(xlabel="block", ylim=tree.get_ylim())
         axes.set_yticks(list(self.rows.y.values()), map(str, self.rows.y), size=max(0.74 * self.size, 5), color=muted())
         axes.tick_params("y", length=0, pad=2)
-        axes.grid(False)
         axes.spines[["left", "top", "right"]].set_visible(False)
         height = min(1, 12 / self.rows.height)
-        colours = ScalarMappable(norm, shades.colours)
-        bar = page.colorbar(colours, "", axes, height, ticks=MaxNLocator(4, steps=[1, 2, 5, 10]))
+        bar = page.colorbar(strip, "", axes, height, ticks=MaxNLocator(4, steps=[1, 2, 5, 10]))
         bar.ax.tick_params(labelsize=0.85 * self.size)
         bar.ax.set_xlabel("share\nread", size=0.85 * self.size, loc="left")
 

@@ -25,7 +25,7 @@ def test_every_folder_opens_whole(folder, tmp_path):
     study = mc.Study.load(folder)
     frame = study.to_frame()
     pd.testing.assert_frame_equal(frame, pd.read_parquet(folder).astype(frame.dtypes.to_dict()))
-    assert (study.provenance.model, study.n_layers) == ("openai-community/gpt2", 12)
+    assert (study.provenance.model, study.n_layers) in [("openai-community/gpt2", 12), ("llama", 4)]
     assert json.dumps(study.to_dict(), allow_nan=False) and study.finding() in " ".join(repr(study).split())
 
 

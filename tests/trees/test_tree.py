@@ -98,7 +98,7 @@ def test_newer_and_missing_files(tree, tmp_path):
     with pytest.raises(ValueError, match="no file"):
         mc.ConceptTree.load(path)
     tree.save(path)
-    path.write_bytes(path.read_bytes().replace(b'"version":"3"', b'"version":"9"'))
+    path.write_bytes(path.read_bytes().replace(b'"version":"4"', b'"version":"9"'))
     with pytest.raises(ValueError, match="version 9, newer.*Upgrade"):
         mc.ConceptTree.load(path)
 

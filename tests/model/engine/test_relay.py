@@ -69,7 +69,7 @@ def test_shared_passes_give_what_single_ones_do(model, name, attached):
     make, shared = HOOKS[name]
     hooks = make(model)
     expected = alone(model, hooks)
-    assert not torch.allclose(expected, logits(Setup(model))[0], atol=1e-3)
+    assert not torch.allclose(expected, cut(Setup(model), PROMPTS, HIDDEN, range(4)).logits(), atol=1e-3)
     for hook in hooks if attached else ():
         model.add_hook(*hook)
     found, passes = logits(Setup(model, fwd_hooks=[] if attached else hooks))
