@@ -4,16 +4,19 @@
 
 # %% auto #0
 __all__ = ['stamp_of', 'Origin', 'Point', 'measure_point', 'question_of', 'first_difference', 'records_its_question',
-           'same_numbers']
+           'table_difference']
 
 # %% ../../nbs/checkpoints/point.ipynb #baf7df12
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..base.records import Provenance
 from ..base.tokens import Tokens
@@ -74,10 +77,27 @@ def records_its_question(point: Point) -> bool:
     return isinstance(result, ConceptFlow) or bool(result.scoring.named)
 
 
-def same_numbers(a: Point, b: Point) -> bool:
+def _same_cell(a: Any, b: Any, close: Callable[[Any, Any], bool]) -> bool:
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        a, b = (sorted((str(key), value) for key, value in each.items()) for each in (a, b))
+    if pd.api.types.is_list_like(a) and pd.api.types.is_list_like(b):
+        return len(a) == len(b) and all(_same_cell(x, y, close) for x, y in zip(a, b, strict=True))
+    if isinstance(a, Real) and isinstance(b, Real):
+        return close(a, b)
+    return str(a) == str(b) or (pd.isna(a) is True and pd.isna(b) is True)
+
+
+def table_difference(a: Point, b: Point) -> str | None:
+    """What differs between their tables, beyond rounding."""
     ours, theirs = (each.to_frame() if isinstance(each, Result) else table_of(each) for each in (a.result, b.result))
     if ours.shape != theirs.shape or list(map(str, ours)) != list(map(str, theirs)):
-        return False
-    x, y = (each.select_dtypes(["number", "bool"]).to_numpy(float, na_value=np.nan) for each in (ours, theirs))
+        return "rows or columns"
     rtol, atol = (0.1, 1e-2) if a.origin.provenance.dtype.endswith("16") else (1e-3, 1e-5)
-    return x.shape == y.shape and np.allclose(x, y, rtol, atol, equal_nan=True)
+    close = partial(np.allclose, rtol=rtol, atol=atol, equal_nan=True)
+    for (name, x), (_, y) in zip(ours.items(), theirs.items(), strict=True):
+        if pd.api.types.is_numeric_dtype(x) and pd.api.types.is_numeric_dtype(y):
+            if not close(x.to_numpy(float, na_value=np.nan), y.to_numpy(float, na_value=np.nan)):
+                return "numbers"
+        elif not (x.equals(y) or _same_cell(x.tolist(), y.tolist(), close)):
+            return f"values of {name!r}"
+    return None

@@ -10,7 +10,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,11 +26,13 @@ from mindcraft_tl.checkpoints.point import (
     first_difference,
     measure_point,
     records_its_question,
-    same_numbers,
     stamp_of,
+    table_difference,
 )
 from .result import Series
 from .steps import Checkpoint, CheckpointLike, in_order
+from ..hierarchy.contexts import Kind, guess_kind, remembered_kinds
+from ..hierarchy.hierarchy import ConceptHierarchy
 from ..model import Model, load_model, provenance
 
 # %% ../../nbs/checkpoints/runner.ipynb #cdf8fa1e
@@ -52,6 +54,7 @@ def _with_step(measure: Callable[..., Any]) -> Callable[[Model, int], Any]:
 class Job:
     loader: Loader
     measure: Callable[[Model, int], Any]
+    kinds: dict[tuple[str, ...], Kind] = field(default_factory=dict)  # of each list of words that had none
 
     def use(self, checkpoint: Checkpoint, work: Callable[[Model], Any]) -> Any:
         try:
@@ -61,8 +64,14 @@ class Job:
             raise
 
     def point(self, checkpoint: Checkpoint) -> Point:
-        found: Point = self.use(checkpoint, partial(measure_point, checkpoint, self.measure))
-        return found
+        settled = set(self.kinds)
+        with remembered_kinds(self.kinds):
+            point: Point = self.use(checkpoint, partial(measure_point, checkpoint, self.measure))
+        used = dict(self.kinds)
+        last = [each for each in self.loader.checkpoints if _present(each)][-1]
+        for words in used.keys() - settled if checkpoint != last else ():
+            self.kinds[words] = self.use(last, partial(guess_kind, words=words))
+        return point if self.kinds == used else self.point(checkpoint)
 
 # %% ../../nbs/checkpoints/runner.ipynb #c75da0ea
 WAY_OUT = "Nothing was changed. Run it as before, or choose a new folder."
@@ -91,7 +100,7 @@ def _check_measure(job: Job, checkpoints: Sequence[Checkpoint], kept: Mapping[in
         warn("No checkpoint of a kept step is at hand, so measure was not checked against what the folder holds.")
         return
     before, now = kept[again[-1].step], job.point(again[-1])
-    if differs := first_difference(before, now) or ("" if same_numbers(before, now) else "numbers"):
+    if differs := first_difference(before, now) or table_difference(before, now):
         raise ValueError(
             f"Measured again, step {again[-1].step:,} differs from the kept one in its {differs}. {WAY_OUT}"
         )
@@ -109,6 +118,9 @@ def _require_alike(first: Point, new: Point, resumed: bool) -> None:
 
 def _finish(job: Job, checkpoints: Sequence[Checkpoint], folder: SeriesFolder | None) -> Series:
     kept = folder.points() if folder else {}
+    for point in kept.values():
+        if isinstance(point.result, ConceptHierarchy) and point.result.kind:
+            job.kinds[point.result.words] = point.result.kind
     _check_checkpoints(job, checkpoints, kept)
     _check_measure(job, checkpoints, kept)
     points, left = dict(kept), [each for each in checkpoints if each.step not in kept]

@@ -8,6 +8,7 @@ __all__ = ['MAX_DISTANCES', 'DIFFERENT_ENDS', 'check_words', 'check_method', 'co
 # %% ../../nbs/hierarchy/build.ipynb #99e6a65d
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from mindcraft_tl.hierarchy.contexts import (
     article_notes,
     check_contexts,
     fill_in,
-    guess_kind,
+    kind_for,
     pair_of,
 )
 from .hierarchy import ConceptHierarchy
@@ -31,6 +32,7 @@ from .measurement import Measurement
 from .splits import Sides
 from .structure import MADE_UP, MADE_UP_CONTEXTS, judge_structure, spread_of
 from .text import SHAPE_ONLY
+from .word_tables import ColumnsLike
 from .words import Words, WordsLike, check_count, read_words
 from mindcraft_tl.model import (
     Hooks,
@@ -50,9 +52,9 @@ MAX_DISTANCES = 100_000_000  # pairs of words times contexts
 
 
 def check_words(
-    template: PromptLike | Iterable[PromptLike] | None, words: WordsLike | None, kind: Kind | None
+    template: PromptLike | Iterable[PromptLike] | None, words: WordsLike | None, kind: Kind | None, **reading: Any
 ) -> tuple[tuple[Prompt, ...], Words]:
-    """With no template, there are no contexts yet."""
+    """With no template, there are no contexts yet. `reading` is for `read_words`."""
     if words is None:
         raise TypeError("Give the words by name, as in concept_hierarchy(model, words=['cat', 'dog', 'oak']).")
     if kind not in (None, *CONTEXTS):
@@ -60,7 +62,8 @@ def check_words(
     if kind and template is not None:
         raise ValueError("kind chooses among the built-in contexts, so it cannot go with a template. Give one of them.")
     contexts = () if template is None else check_contexts(template)
-    given = check_count(read_words(words, strip=all(" {}" in f" {context}" for context in contexts)))
+    after_space = all(" {}" in f" {context}" for context in contexts)
+    given = check_count(read_words(words, strip=after_space, **reading))
     most = 2 * MAX_DISTANCES // len(given.words) ** 2
     if len(contexts) > most:
         raise ValueError(f"{len(given.words):,} words take at most {most} templates, not {len(contexts)}. Give fewer.")
@@ -154,6 +157,9 @@ def concept_hierarchy(
     *,
     kind: Kind | None = None,
     layers: bool | None = None,
+    columns: ColumnsLike | None = None,
+    encoding: str = "utf-8",
+    sheet: str | None = None,
 ) -> ConceptHierarchy:
     """The model's own taxonomy of some words, with the blocks that read each split.
 
@@ -161,7 +167,7 @@ def concept_hierarchy(
         model: A model from `mc.load`, or any TransformerLens model.
         template: A text with `{}` for the word and a few tokens after it, or several such texts. By default, ten
             built-in contexts.
-        words: A list, a dict of categories, or a file. Categories colour and test the tree, and never shape it.
+        words: A list, a dict of categories, a table or a file. Categories colour and test the tree, and never shape it.
         method: "read"; or "paper", "raw", "stable" or a `Method`, whose trees have the layer as their depth.
         k: The components that the paper's method keeps.
         tau: The threshold, as in a tree. Under "read", a split's layer is the first whose share is above 1 − `tau`.
@@ -172,6 +178,10 @@ def concept_hierarchy(
         kind: "noun", "verb" or "adjective", which chooses the built-in contexts. By default the model judges.
         layers: `False` measures the shape alone, in one pass for each prompt. By default the layers are measured
             too, unless the model's attention cannot be cut; `True` refuses such a model.
+        columns: A table's columns, if they are not called `word` and `category`, as in
+            `{"word": "name", "category": ["domain", "kind"]}`. Several are levels, from coarse to fine.
+        encoding: That of a text file of words.
+        sheet: The sheet of a workbook, if several hold words.
 
     Returns:
         A `ConceptHierarchy`, which draws itself, and has `splits`, `between(a, b)` and `summary()`.
@@ -180,13 +190,13 @@ def concept_hierarchy(
         >>> hierarchy = mc.concept_hierarchy(model, words={"bird": ["owl", "duck"], "tree": ["oak", "pine"]})
         >>> hierarchy.splits[0].layer, hierarchy.between("owl", "duck").depth
     """
-    contexts, given = check_words(template, words, kind)
+    contexts, given = check_words(template, words, kind, columns=columns, encoding=encoding, sheet=sheet)
     chosen = check_method(method, k, tau, layers)
     setup = Setup(model, prepend_bos, chat, fwd_hooks)
     choose_method(chosen, rank=setup.shape.rank)
     words, n_cut = given.words, len(contexts)
     if not contexts:
-        kind = kind or guess_kind(Setup(model), words)
+        kind = kind or kind_for(model, words)
         contexts, n_cut = CONTEXTS[kind], N_CUT
 
     measurement: Measurement

@@ -4,20 +4,22 @@
 
 # %% auto #0
 __all__ = ['Kind', 'N_CUT', 'CONTEXTS', 'MAX_CONTEXTS', 'article', 'Filled', 'fill_in', 'pair_of', 'pairs_across',
-           'check_contexts', 'article_notes', 'guess_kind']
+           'check_contexts', 'article_notes', 'guess_kind', 'remembered_kinds', 'kind_for']
 
 # %% ../../nbs/hierarchy/contexts.ipynb #f93bf46c
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ..base.conversations import Prompt, PromptLike, check_prompts, rewrite
 from ..base.pairs import PromptPair, Spans
 from ..base.text import printable
-from ..model import Setup, predict
+from ..model import Model, Setup, predict
 
 # %% ../../nbs/hierarchy/contexts.ipynb #960895aa
 Kind: TypeAlias = Literal["noun", "verb", "adjective"]
@@ -148,7 +150,8 @@ def _vote(noun: float, verb: float, adjective: float) -> Kind:
 _KNOWN: dict[str, Kind] = {"window": "noun", "understand": "verb", "happy": "adjective"}
 
 
-def guess_kind(setup: Setup, words: Sequence[str]) -> Kind:
+def guess_kind(model: Model, words: Sequence[str]) -> Kind:
+    setup = Setup(model)
     voters = [tokens[0] for word in words if len(tokens := setup.continuation(f" {word}")) == 1]
     if not voters:
         return "noun"
@@ -159,3 +162,22 @@ def guess_kind(setup: Setup, words: Sequence[str]) -> Kind:
     checks, votes = votes[: len(_KNOWN)], votes[len(_KNOWN) :]
     kind, count = Counter(votes).most_common(1)[0]
     return kind if checks == list(_KNOWN.values()) and count > len(votes) / 2 else "noun"
+
+# %% ../../nbs/hierarchy/contexts.ipynb #8f115b2b
+_REMEMBERED: ContextVar[dict[tuple[str, ...], Kind]] = ContextVar("remembered kinds")
+
+
+@contextmanager
+def remembered_kinds(kinds: dict[tuple[str, ...], Kind]) -> Iterator[None]:
+    token = _REMEMBERED.set(kinds)
+    try:
+        yield
+    finally:
+        _REMEMBERED.reset(token)
+
+
+def kind_for(model: Model, words: tuple[str, ...]) -> Kind:
+    kinds = _REMEMBERED.get({})
+    if words not in kinds:
+        kinds[words] = guess_kind(model, words)
+    return kinds[words]

@@ -208,7 +208,11 @@ class ConceptHierarchy(Record, Result):
 
     def _test(self, by_pair: Array, taxonomy: WordsLike | None, seed: int) -> tuple[Agreement, Array, Array]:
         """With the values and the nearness of the words that have a category."""
-        paths = self.categories if taxonomy is None else read_words(taxonomy, known=self.words).categories
+        paths, captions = self.categories, [self.settings]
+        if taxonomy is not None:
+            given = read_words(taxonomy, known=self.words)
+            paths = given.categories
+            captions += given.notes
         known = [word for word in self.words if word in paths]
         if len(known) < 3:
             raise ValueError(
@@ -222,7 +226,6 @@ class ConceptHierarchy(Record, Result):
                 f"The taxonomy puts none of its {plural(len(known), 'word')} nearer to one word than to another. "
                 "It needs two categories, and two words in one of them."
             )
-        captions = [self.settings]
         if missing := [repr(word) for word in self.words if word not in paths]:
             captions.append(f"Left out for want of a category: {plural(len(missing), 'word')} ({in_words(missing)}).")
         places = self._places(known)

@@ -71,7 +71,7 @@ class AnalogyScores(Result):
     """How often a - b + d lands on c, by task, lens and layer. Made by `analogies`."""
 
     prefixes: dict[str, str]  # by task
-    sources: dict[str, str]  # how each task of pairs became questions
+    sources: dict[str, str]  # what was read for each task
     seed: int
     run: Run
     provenance: Provenance

@@ -117,6 +117,8 @@ def analogies(
     controls: int = 3,
     seed: int = 0,
     max_pairs: int = 500,
+    encoding: str = "utf-8",
+    sheet: str | None = None,
     prepend_bos: Bos = None,
     fwd_hooks: Hooks = (),
 ) -> AnalogyScores:
@@ -124,12 +126,13 @@ def analogies(
 
     `path` is a file or a folder, a list of questions or of pairs `(word, answer)`, or a dictionary of such lists by
     task. `prefix` is one text, or one for each task. Each lens is set against `controls` lenses of random heads. `seed`
-    draws those, draws `max_pairs` of a longer list, and splits the questions for `best`.
+    draws those, draws `max_pairs` of a longer list, and splits the questions for `best`. `encoding` is that of a text
+    file, and `sheet` chooses one of a workbook.
     """
     named = check_lenses(model, {"raw": None} if lenses is None else lenses)
     setup = Setup(model, prepend_bos, fwd_hooks=fwd_hooks)
     controls, seed = whole_number("controls", controls, 0, 100), whole_number("seed", seed, 0)
-    asked = load_tasks(path, tasks, whole_number("max_pairs", max_pairs, 2, MAX_WORDS), seed)
+    asked = load_tasks(path, tasks, whole_number("max_pairs", max_pairs, 2, MAX_WORDS), seed, encoding, sheet)
     prefixes = _prefixes(prefix, asked)
     words = {name: task.words for name, task in asked.items()}
     check_word_count(sum(map(len, words.values())))
@@ -138,7 +141,7 @@ def analogies(
     (found,) = read(setup, list(rows), [sites.RESID_OUT])
     states = found[[rows[prompt] for prompt in prompts]].split([len(listed) for listed in words.values()])
     outcomes = _outcomes(setup, named, asked, states, controls, seed)
-    sources = {name: task.note for name, task in asked.items() if task.note}
+    sources = {name: task.note for name, task in asked.items()}
     return AnalogyScores(prefixes, sources, seed, setup.run(prompts), setup.provenance, outcomes)
 
 # %% ../../nbs/lenses/analogies.ipynb #fc48d161

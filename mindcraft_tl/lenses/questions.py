@@ -16,7 +16,7 @@ import regex
 
 from ..base.checks import check_text
 from ..base.storage import PathLike
-from ..base.text import printable
+from ..base.text import plural, printable
 from .files import pair_columns, read_files
 from .pairs import Question, Task, task_of_pairs
 
@@ -62,7 +62,11 @@ def _task(name: str, given: Any, max_pairs: int, seed: int) -> Task:
                 "Give four words, (a, b, c, d), in every row, or a pair, (word, answer), in every row."
             )
         rows.append(row)
-    return task_of_pairs(name, rows, max_pairs, seed) if len(rows[0]) == 2 else Task(list(dict.fromkeys(rows)))
+    if len(rows[0]) == 2:
+        return task_of_pairs(name, rows, max_pairs, seed)
+    questions = list(dict.fromkeys(rows))
+    a, b, c, d = (printable(word, 30) for word in questions[0])
+    return Task(questions, note=f"{plural(len(questions), 'question')}, the first being {a} − {b} + {d} = {c}.")
 
 # %% ../../nbs/lenses/questions.ipynb #6efaaff6
 def _by_task(given: Any, name: str) -> dict[str, list[Any]]:
@@ -77,9 +81,9 @@ def _by_task(given: Any, name: str) -> dict[str, list[Any]]:
     return found
 
 # %% ../../nbs/lenses/questions.ipynb #d557ea4c
-def _in_files(path: PathLike) -> dict[str, list[Any]]:
+def _in_files(path: PathLike, encoding: str, sheet: str | None) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {}
-    for file, tasks in read_files(path):
+    for file, tasks in read_files(path, encoding, sheet):
         unnamed = file.stem if os.path.isdir(os.path.expanduser(path)) else UNNAMED
         for name, given in tasks.items():
             for task, rows in _by_task(given, name or unnamed).items():
@@ -97,10 +101,18 @@ def check_task(task: object, known: Sequence[str]) -> str:
 
 # %% ../../nbs/lenses/questions.ipynb #e537522c
 def load_tasks(
-    questions: Questions, tasks: str | Iterable[str] | None = None, max_pairs: int = 500, seed: int = 0
+    questions: Questions,
+    tasks: str | Iterable[str] | None = None,
+    max_pairs: int = 500,
+    seed: int = 0,
+    encoding: str = "utf-8",
+    sheet: str | None = None,
 ) -> dict[str, Task]:
     """Each of `tasks`, or all. A question that is repeated within a task counts once."""
-    found = _in_files(questions) if isinstance(questions, str | os.PathLike) else _by_task(questions, UNNAMED)
+    if isinstance(questions, str | os.PathLike):
+        found = _in_files(questions, encoding, sheet)
+    else:
+        found = _by_task(questions, UNNAMED)
     known = [task for task in found if found[task]]
     wanted = known if tasks is None else [tasks] if isinstance(tasks, str) else list(tasks)
     if not known or not wanted:

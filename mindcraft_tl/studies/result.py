@@ -205,7 +205,9 @@ class Noted(Changeable):
         chosen = f" selected from {self._selected_from:,}" if self._selected_from else ""
         trivial = int(self._frame["ends_differ"].sum()) if self.scoring.at == "last" else 0
         quoted = groups.quoted_names([*self._frame["group"].unique()[: groups.MAX_GROUPS], *self.unusable_groups])
+        read = self._manifest.request.input
         caveats = [
+            (len(read.columns), f"Read {plural(read.rows, 'row')}, with {'; '.join(read.columns[:3])}."),
             (self.rows_left, f"Unfinished: {plural(self.rows_left, 'row')} still to run."),
             (len(self.skipped), f"{plural(len(self.skipped), 'unusable row')} left out."),
             (len(self.unusable_groups), lost_groups([quoted[name] for name in self.unusable_groups] or [""])),

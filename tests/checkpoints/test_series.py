@@ -16,6 +16,7 @@ from explained import assert_explained
 from matplotlib import rc_context
 from pictures import assert_legible
 from planted_words import planted
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.progress import reporting
@@ -64,6 +65,8 @@ def run(tiny_folder, tmp_path_factory):
         (["/x/v2/10/hf", "/x/v2/9/hf"], [9, 10]),
         (["/x/gpt2-epoch2-step30", "/x/gpt2-epoch1-step15"], [15, 30]),
         (["/x/gpt2-00200"], [200]),
+        (["/x/epoch-10", "/x/epoch-9"], [9, 10]),
+        (["a/pythia-160m@step1000"], [1000]),
     ],
 )
 def test_the_step_is_the_number_in_the_name(names, steps):
@@ -74,6 +77,16 @@ def test_the_step_is_the_number_in_the_name(names, steps):
     ("checkpoints", "options", "message"),
     [
         (["/x/step-5", "/x/final"], {}, "Pass steps="),
+        (["a/olmo@stage1-step900", "a/olmo@stage2-step50"], {}, "Pass steps="),
+        (["a/olmo@stage1-step900", "a/olmo@stage2-step1000"], {}, "Pass steps="),
+        (["/x/pretrain/step-900", "/x/tune/step-50"], {}, "Pass steps="),
+        (["/x/epoch1-step900", "/x/epoch2-step50"], {}, "Pass steps="),
+        (["a/pythia-160m", "a/pythia-160m@step512"], {}, "Pass steps="),
+        (["a/pythia-70m", "a/pythia-160m"], {}, "Pass steps="),
+        (["a/smol-135M", "a/smol-360M"], {}, "Pass steps="),
+        (["a/pythia-160m"], {}, "Pass steps="),
+        ({"/x/a", "/x/b"}, {"steps": [1, 2]}, "a list of the checkpoints"),
+        (["/x/step-1000", "/x/step-500"], {"steps": [500, 1000]}, "another order"),
         (["/x/step-5", "/y/step-5"], {"steps": [5, 5]}, "both have the step 5"),
         (["/x/a", "/x/b"], {"steps": [1]}, "1 step for 2 checkpoints"),
         (["/x/y/step-5"], {}, "no folder '/x/y/step-5'"),
@@ -86,6 +99,18 @@ def test_the_step_is_the_number_in_the_name(names, steps):
 def test_bad_input(checkpoints, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mc.series(checkpoints, a_tree, **options)
+
+
+def test_steps_go_with_the_order_of_a_folders_numbers_or_of_a_list(run):
+    assert [(each.label, each.step) for each in in_order(run, [1, 2, 3])] == [
+        ("checkpoint-20", 1),
+        ("checkpoint-500", 2),
+        ("checkpoint-1000", 3),
+    ]
+    with pytest.raises(ValueError, match="must rise"):
+        in_order(run, [3, 1, 2])
+    stages = in_order(["a/olmo@stage2-step50", "a/olmo@stage1-step900"], [950, 900])
+    assert [each.revision for each in stages] == ["stage1-step900", "stage2-step50"]
 
 
 @pytest.mark.model
@@ -167,6 +192,39 @@ def test_code_is_checked_by_measuring_again(run, tmp_path):
     series = mc.series(two, loss(TEXT), tmp_path)
     assert list(series.plot().axes[0].lines[0].get_ydata()) == list(series.to_frame().loss)
     assert series.to_frame().loss[0] == first.to_frame().loss[0] != series.to_frame().loss[1]
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        str,
+        lambda text: [text],
+        lambda text: {"said": (text, 1.5), "n": 1},
+        lambda text: pd.DataFrame({"said": [[text], None]}),
+    ],
+)
+def test_text_is_checked_too(kept, run, tmp_path):
+    two = [run / "checkpoint-20", run / "checkpoint-1000"]
+    mc.series(two[:1], lambda model: kept("Paris"), tmp_path)
+    with pytest.raises(ValueError, match="differs from the kept one in its values"):
+        mc.series(two, lambda model: kept("Rome"), tmp_path)
+    assert mc.series(two, lambda model: kept("Paris"), tmp_path).steps == [20, 1000]
+
+
+def test_the_last_checkpoint_judges_the_kind_for_all(gpt2, tmp_path):
+    config = AutoConfig.from_pretrained("openai-community/gpt2", n_layer=2, n_embd=24)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "untrained")
+    verbs = ["eat", "speak", "arrive", "forget"]
+
+    def measure(model):
+        return mc.concept_hierarchy(model, words=verbs, layers=False)
+
+    assert measure(mc.load(tmp_path / "untrained", tokenizer=gpt2.tokenizer)).kind == "noun"
+    both = [tmp_path / "untrained", "openai-community/gpt2"]
+    series = mc.series(both, measure, tmp_path / "out", steps=[0, 1])
+    assert [each.kind for each in series.results] == ["verb", "verb"]
+    alone = mc.series(both[:1], measure, tmp_path / "out", steps=[0], tokenizer=gpt2.tokenizer)
+    assert alone.results[0].kind == "verb"
 
 
 CALLS = {

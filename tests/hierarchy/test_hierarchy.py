@@ -299,7 +299,7 @@ def test_a_random_model_has_no_structure_in_the_built_in_contexts(llama, tiny_fo
 
 def test_the_model_tells_the_kind_of_the_words(gpt2):
     kinds = {"noun": "duck fly hammer rose", "verb": "swim argue bake buy", "adjective": "sour tiny angry warm"}
-    assert [guess_kind(Setup(gpt2), words.split()) for words in kinds.values()] == list(kinds)
+    assert [guess_kind(gpt2, words.split()) for words in kinds.values()] == list(kinds)
 
 
 def test_an_idiom_is_named_as_the_cause_of_a_split(gpt2):

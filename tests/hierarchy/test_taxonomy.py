@@ -65,7 +65,7 @@ def test_a_taxonomy_in_any_form_and_of_some_of_the_words():
     by_word = {"w00": "a", "w01": "a", "w15": "b", "absent": "b"}
     results = [found.agreement(each) for each in (by_word, {"a": ["w00", "w01"], "b": ["w15"]})]
     assert [each.value for each in results] == [1, 1] and not results[0].holds
-    assert "13 words" in results[0].notes[1] and "too few words to test" in found.summary(by_word)
+    assert "13 words" in results[0].notes[2] and "too few words to test" in found.summary(by_word)
     for taxonomy, message in (({"x": "a"}, "three of"), (dict.fromkeys(WORDS, "a"), "two categories")):
         with pytest.raises(ValueError, match=message):
             found.summary(taxonomy)

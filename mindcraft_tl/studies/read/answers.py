@@ -10,7 +10,8 @@ import json
 from collections.abc import Mapping, Sequence
 
 from ...base.checks import check_text
-from .cells import Cells, Unusable, as_text, key_of, listed_in, plain
+from ...base.tables import key_of
+from .cells import Cells, Unusable, as_text, listed_in, plain
 from .item import ANSWER_ROLES, AnswerCell
 from .synonyms import Synonyms, find_two
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from .cells import key_of, lacking
+from ...base.tables import key_of
+from .cells import lacking
 from .published import RowFormat
 from .reader import LIKELY, ROLES, Reader
 from .synonyms import find_two, two_replies

@@ -15,14 +15,15 @@ from typing import Any
 from ...base.checks import check_text
 from ...base.conversations import check_prompt, framed
 from ...base.invisible import INVISIBLE
-from ...base.tables import Record, Spaced
-from ...base.text import plural, printable
+from ...base.tables import Record, Spaced, key_of
+from ...base.text import in_words, named, plural, printable
 from ...base.warning import warn
-from .cells import Cells, Unusable, as_text, key_of, lacking, plain
+from .answers import answer_columns
+from .cells import Cells, Unusable, as_text, lacking, plain
 from .header import Header, recognise
 from .item import ANSWER_ROLES, Item
-from .messages import holding, prompts_of
-from .published import join_genders, winogender
+from .messages import MESSAGES, holding, prompts_of
+from .published import RowFormat, join_genders, winogender
 from .reader import LIKELY, ROLES, Reader
 from .sources import read_source
 from .synonyms import only_numbers
@@ -112,7 +113,19 @@ def _unmet(record: Record, item: Item, names: Sequence[str]) -> list[str]:
 LOOK_AHEAD = 100
 
 
-def _read_table(file: str, records: Iterator[Record], reader: Reader) -> Iterator[Item]:
+def _columns_read(header: Header, row_format: RowFormat | None, names: Sequence[str], answers: Sequence[str]) -> str:
+    reader, by_key = header.reader, {key_of(name): name for name in names}
+    if row_format is None or row_format.read != reader.own:
+        known_by = [by_key.get(key_of(name), name) for name in (row_format.needed if row_format else ())]
+        return f"pairs made of the published layout with {named(known_by or header.guessed or names)}"
+    columns = {role: reader.name(role) for role in (*ROLES, *MESSAGES.values())}
+    columns |= answer_columns(answers, reader.columns, reader.synonyms)
+    columns |= {role: reader.columns[role] for role in ANSWER_ROLES if role in reader.columns}
+    used = {role: by_key.get(key_of(name), name) for role, name in columns.items() if not lacking(name, by_key)}
+    return in_words([f"{role} from {named([name])}" for role, name in used.items()], 12)
+
+
+def _read_table(file: str, records: Iterator[Record], reader: Reader, said: list[str]) -> Iterator[Item]:
     if not (first := list(islice(records, LOOK_AHEAD))):
         raise ValueError(f"{file} has no rows of data. A study needs a header and at least one pair.")
     names = list(dict.fromkeys(name for record in first for name in record.cells))
@@ -120,6 +133,7 @@ def _read_table(file: str, records: Iterator[Record], reader: Reader) -> Iterato
     row_format = header.format or header.reader.row_format(names)[1]
     own = reader.answers and row_format and row_format.read == header.reader.own
     answer_names = header.reader.answer_names(file, names, first) if own else []
+    said.append(_columns_read(header, row_format, names, answer_names))
     unmet = [field for name in reader.columns.values() for field in lacking(name, ())]
     rows, stripped = chain(first, records), 0
     for record in join_genders(rows) if row_format and row_format.read is winogender else rows:
@@ -137,10 +151,13 @@ def _read_table(file: str, records: Iterator[Record], reader: Reader) -> Iterato
         warn(f"{where} To keep them, put the prompts in quotes.")
 
 # %% ../../../nbs/studies/read/inputs.ipynb #1a8ecc45
-def read_items(source: Any, reader: Reader) -> Iterator[Item]:
+def read_items(source: Any, reader: Reader, said: list[str] | None = None) -> Iterator[Item]:
+    """`said` is told which columns were read in each table."""
+    said = [] if said is None else said
+
     def fit(names: Sequence[str]) -> int:
         return recognise(names, reader).merit
 
     tables = read_source(source, fit, reader.encoding, reader.sheet, reader.trust_quotes)
-    items = (item for file, records in tables for item in _read_table(file, records, reader))
+    items = (item for file, records in tables for item in _read_table(file, records, reader, said))
     return (replace(item, id=item.id or str(place)) for place, item in enumerate(items, 1))

@@ -13,8 +13,8 @@ from typing import Any
 
 import regex
 
-from ...base.tables import Record
-from .cells import Cells, Unusable, as_text, key_of, nested_in, plain
+from ...base.tables import Record, key_of
+from .cells import Cells, Unusable, as_text, nested_in, plain
 from .endings import close
 from .item import Item
 

@@ -16,10 +16,10 @@ from typing import Any, ClassVar
 from ...base.checks import whole_number
 from ...base.conversations import Prompt, check_prompt, ending_with
 from ...base.swaps import Swap
-from ...base.tables import Record, Spaced
+from ...base.tables import Record, Spaced, key_of
 from ...discover.suggest import MAX_SUGGESTED
 from .answers import answer_columns, answer_in
-from .cells import Cells, Template, Unusable, as_text, key_of, lacking, listed_in, plain
+from .cells import Cells, Template, Unusable, as_text, lacking, listed_in, plain
 from .endings import with_ending
 from .item import ANSWER_ROLES, AnswerCell, Item
 from .messages import MESSAGES, conversation_in, holding, prompts_of

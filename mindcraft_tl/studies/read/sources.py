@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...base.decoding import reading_file
-from ...base.tables import Fit, Record, read_delimited, read_workbook
+from ...base.tables import Fit, Record, open_table
 from .documents import read_json, read_rows
 
 # %% ../../../nbs/studies/read/sources.ipynb #a4d677f6
@@ -35,10 +35,9 @@ def _read_xml(path: Path) -> Iterator[Record]:
 def read_file(path: Path, fit: Fit, encoding: str, sheet: str | None, trust_quotes: bool = False) -> Iterator[Record]:
     with reading_file(path, encoding, damage=(pa.ArrowException,)):
         match path.suffix.lower():
-            case ".csv" | ".tsv" | ".tab" | ".txt":
-                yield from read_delimited(path, fit, encoding, trust_quotes)
-            case ".xlsx" | ".xlsm":
-                yield from read_workbook(path, fit, sheet)
+            case ".csv" | ".tsv" | ".tab" | ".txt" | ".xlsx" | ".xlsm":
+                with open_table(path, fit, encoding, sheet, trust_quotes) as table:
+                    yield from table.records()
             case ".jsonl" | ".ndjson" | ".json":
                 yield from read_json(path, fit, encoding, sheet)
             case ".parquet":

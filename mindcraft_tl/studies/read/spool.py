@@ -41,6 +41,7 @@ class Contents:
     carried: dict[str, str]  # each column's Arrow type
     answers: str = ""  # their sha256; empty if no row has one
     rules: int = 1  # that it was read by
+    columns: tuple[str, ...] = ()  # which were read, in words; one entry for each layout among the files
 
 # %% ../../../nbs/studies/read/spool.ipynb #eb325956
 @dataclass(frozen=True)
@@ -70,10 +71,11 @@ def spooled(source: Any, reader: Reader) -> Iterator[Spool]:
     digest, answers = hashlib.sha256(), hashlib.sha256()
     rows, problem = 0, ""
     files: dict[str, None] = {}
+    said: list[str] = []
     texts: set[type] = set()
     kinds: dict[str, str | None] = {}
     with TemporaryFile() as spool:
-        for item in read_items(source, reader):
+        for item in read_items(source, reader, said):
             spool.write(json.dumps(vars(item)).encode() + b"\n")
             digest.update(identity(item, bool(item.problem)))
             if any(given := [item.answer, item.counterfactual_answer, *([item.foil] if item.foil else [])]):
@@ -91,7 +93,9 @@ def spooled(source: Any, reader: Reader) -> Iterator[Spool]:
         carried = {name: kinds[name] or "string" for name in sorted(kinds)}
         of_answers = "" if answers.digest() == hashlib.sha256().digest() else answers.hexdigest()
         yield Spool(
-            Contents(tuple(files), rows, digest.hexdigest(), carried, of_answers, reader.rules),
+            Contents(
+                tuple(files), rows, digest.hexdigest(), carried, of_answers, reader.rules, tuple(dict.fromkeys(said))
+            ),
             spool,
             frozenset(texts),
         )

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import TypeAlias
 
-from ...base.tables import Record, Spaced
-from .cells import Cells, Template, as_text, key_of, plain
+from ...base.tables import Record, Spaced, key_of
+from .cells import Cells, Template, as_text, plain
 from .item import Item
 from .published import answered, continued
 

@@ -142,7 +142,7 @@ def test_a_named_encoding_and_sheet(tmp_path):
     assert pairs(write_csv(tmp_path / "a.csv", [HEADER, *ROWS], "utf-16"), encoding="utf-16") == PAIRS
     book = write_book(tmp_path / "a.xlsx", old=[HEADER, ROWS[0]], new=[HEADER, *ROWS])
     assert pairs(book, sheet="new") == PAIRS
-    with pytest.raises(ValueError, match="'old', 'new' all hold pairs"):
+    with pytest.raises(ValueError, match="'old', 'new' could all be meant"):
         read(book)
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mindcraft_tl.base.tables import read_cells
+import mindcraft_tl as mc
+from mindcraft_tl.base.tables import open_table
 from mindcraft_tl.studies.read.earlier import SecondReader
 from mindcraft_tl.studies.read.inputs import read_items
 from tests.studies.read.test_inputs import answers, contents, read, texts
@@ -148,4 +149,24 @@ def test_an_unusable_row_has_its_group_unless_its_cells_have_slipped(tmp_path):
 def test_a_table_without_a_header(separator, encoding, tmp_path):
     text = "Capitals\r\nPeru|Lima\r\n|\r\nUnited States| Washington|\r\n".replace("|", separator)
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
-    assert read_cells(tmp_path / "a.txt") == {1: ["Capitals"], 2: ["Peru", "Lima"], 4: ["United States", "Washington"]}
+    with open_table(tmp_path / "a.txt", lambda names: 0) as table:
+        assert dict(table.rows()) == {1: ["Capitals"], 2: ["Peru", "Lima"], 4: ["United States", "Washington"]}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (
+            {"Clean": "a b", "corrupted": "a c", "answer": " x", "wrong_answer": " y", "note": 1},
+            "text from `Clean`, counterfactual from `corrupted`, answer from `answer` and foil from `wrong_answer`",
+        ),
+        (
+            {"sentence_good": "a b", "sentence_bad": "a c"},
+            "the published layout with `sentence_good` and `sentence_bad`",
+        ),
+    ],
+)
+def test_a_study_says_what_it_read(row, expected, tiny_folder, tmp_path):
+    mc.study(mc.load(tiny_folder("llama")), [row], tmp_path / "out", method="causal")
+    (note,) = (note for note in mc.Study.load(tmp_path / "out").notes if note.startswith("Read 1 row, with"))
+    assert note.endswith(f"{expected}.")
