@@ -26,7 +26,7 @@ def true_shares(mean):
 
 def share_coverage(rng, runs, clusters, mean, per_cluster=1):
     """For each layer, how often the interval holds the true share."""
-    frames = (survival(draw(rng, [(clusters, mean)], per_cluster), seed).to_frame() for seed in range(runs))
+    frames = (survival(draw(rng, [(clusters, mean)], per_cluster)).to_frame() for _ in range(runs))
     truth = true_shares(mean)
     return np.mean([(f.low.to_numpy(float) <= truth) & (truth <= f.high.to_numpy(float)) for f in frames], 0)
 

@@ -95,7 +95,7 @@ def _tree_question(result: ConceptTree) -> dict[str, object]:
 # %% ../../nbs/checkpoints/kinds.ipynb #84627e38
 def _route(result: ConceptFlow, last: ConceptFlow) -> Iterator[Track]:
     for name, layer in (("leaves", result.leaves), ("arrives", result.arrives)):
-        yield Track(name, layer, result.effect, result.interval(name) if len(result.pairs) > 1 else None)
+        yield Track(name, layer, result.effect, result.interval(name) if result.has_intervals else None)
 
 
 def _flow_words(last: ConceptFlow) -> Words:
@@ -106,7 +106,7 @@ def _flow_words(last: ConceptFlow) -> Words:
 def _flow_question(result: ConceptFlow) -> dict[str, object]:
     asked = {"prompts": [(pair.prompts, pair.answers) for pair in result.pairs], "rows": (result.by, result.labels)}
     return asked | {
-        "settings": (sorted(result.each), result.record.seed),
+        "settings": sorted(result.each),
         "tokens": [pair.tokens for pair in result.pairs],
     }
 

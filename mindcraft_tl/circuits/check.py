@@ -18,12 +18,12 @@ from ..base.tokens import Tokens
 from .measure import Testbed, alone_shares, patched_shares
 from .parts import Component, check_parts, random_set
 from .places import find_place
-from .prompts import in_rows_of, pairs_of, reference_for, within_limit
+from .prompts import pairs_of, reference_for, within_limit
 from .result import CircuitCheck
 from .shares import LEVEL, CircuitRecord, Sweep
 from ..flow.flow import ConceptFlow
 from ..flow.inputs import read_question
-from ..flow.means import weighted_means
+from ..flow.means import Averager
 from ..flow.question import AlignedPair, align_each, check_spacing, with_ends_apart
 from ..flow.rows import shared_rows
 from ..flow.work import MAX_WORK
@@ -36,10 +36,7 @@ def _ranked(setup: Setup, flow: ConceptFlow, most: int, mlps: bool) -> list[Comp
     flow.provenance.require_same(setup.provenance, "This flow", way_out)
     if not (parts := [part for part in flow.parts() if mlps or part[1] != "mlp"][:most]):
         raise ValueError("This flow has no effect, so it ranks no parts. Try other prompts.")
-    found = check_parts(setup, parts)
-    if flow.by == "words":
-        return found
-    return [part._replace(word=flow.labels[part.word]) if isinstance(part.word, int) else part for part in found]
+    return check_parts(setup, parts)
 
 # %% ../../nbs/circuits/check.ipynb #e21701c2
 AT_ONCE = 8
@@ -49,7 +46,7 @@ def smallest_enough(bed: Testbed, ranked: Sequence[Component]) -> int | None:
     for start in range(0, len(ranked), AT_ONCE):
         sizes = range(start + 1, min(start + AT_ONCE, len(ranked)) + 1)
         effects, shares = patched_shares(bed, [ranked[:size] for size in sizes])
-        means = weighted_means(shares, _sizes_of(effects)[None], effects[0].floor)[0]
+        means = Averager.of([each.pair for each in bed.pairs], _sizes_of(effects), effects[0].floor).mean(shares)
         if enough := [size for size, share in zip(sizes, means.tolist(), strict=True) if share >= LEVEL]:
             return enough[0]
     return None
@@ -93,14 +90,10 @@ def _pairs(
     return pairs
 
 # %% ../../nbs/circuits/check.ipynb #758f5fcc
-def _testbed(
-    setup: Setup, flow: ConceptFlow | None, parts: list[Component], pairs: list[AlignedPair], apart: bool
-) -> Testbed:
+def _testbed(setup: Setup, parts: list[Component], pairs: list[AlignedPair], apart: bool) -> Testbed:
     words = dict.fromkeys(part.word for part in parts if part.word is not None)
-    lined_up = flow.by == "words" if flow else bool(shared_rows([each.alignment for each in pairs]))
-    if words and flow:
-        pairs = in_rows_of(setup, flow, pairs)
-    elif apart:
+    lined_up = bool(shared_rows([each.alignment for each in pairs]))
+    if apart or any(str(word).startswith(("rest of the swap", "swap's last token")) for word in words):
         pairs = with_ends_apart(pairs)
     alignments = [each.alignment for each in pairs]
     return Testbed(setup, pairs, {word: find_place(alignments, word, lined_up) for word in words})
@@ -126,10 +119,12 @@ def _measured(
     effects, enough = patched_shares(bed, sets)
     nats = _sizes_of(effects)
     each = {"enough": enough, "needed": patched_shares(bed, sets, backward=True)[1]}
-    each["alone"] = alone_shares(bed, sets, reference, usable)
+    alone = alone_shares(bed, [*sets, []], reference, usable)
+    each["alone"] = alone[:, :-1]
+    named = [part if part.word is None else part._replace(word=bed.places[part.word].name) for part in ranked]
     record = CircuitRecord(
-        ranked=tuple(ranked[: sizes[-1]]),
-        words={word: place.label for word, place in bed.places.items()},
+        ranked=tuple(named[: sizes[-1]]),
+        words={place.name: place.label for place in bed.places.values()},
         sizes=tuple(sizes),
         size=size,
         sweep=sweep,
@@ -137,16 +132,15 @@ def _measured(
         solved=tuple(effect.solved for effect in effects),
         n_reference=None if given is None else len(given),
         floor=effects[0].floor,
-        seed=seed,
         run=setup.run([prompt for pair in pairs for prompt in pair.tokens]),
         provenance=setup.provenance,
     )
-    return CircuitCheck(record, nats, each)
+    return CircuitCheck(record, nats, each, alone[:, -1:])
 
 # %% ../../nbs/circuits/check.ipynb #7b9de842
 def circuit_check(
     model: Model,
-    parts: ConceptFlow | Iterable[Sequence[int | str]],
+    parts: ConceptFlow | Iterable[str | Sequence[int | str]],
     texts: Any = None,
     counterfactuals: Any = None,
     answers: Any = None,
@@ -164,10 +158,11 @@ def circuit_check(
 ) -> CircuitCheck:
     """Whether `parts` are enough for a swap's effect, are needed for it, and carry it alone.
 
-    A part is `(layer, head)` or `(layer, "mlp")`, with a word as an optional third item. Of a flow, the first
+    A part is `(layer, head)`, `(layer, "mlp")` or a name such as "9.6", "a9.h6" or "m0", with a word as an optional
+    last item. Of a flow, the first
     `max_parts` are tried in order, with `mlps=False` its heads alone, and prompts are framed as its own were. `texts`,
     `counterfactuals`, `answers`, `last_token_apart` and `max_work` are as in `concept_flow`. `reference` holds the
-    prompts that the other heads are averaged over. `seed` draws the `n_random` sets and the intervals.
+    prompts that the other heads are averaged over. `seed` draws the `n_random` sets.
     """
     flow = parts if isinstance(parts, ConceptFlow) else None
     if flow and prepend_bos is None and chat is None:
@@ -178,7 +173,7 @@ def circuit_check(
     n_random, seed = whole_number("n_random", n_random, 0, 1_000), whole_number("seed", seed, 0, 2**32 - 1)
     ranked = _ranked(setup, flow, whole_number("max_parts", max_parts, 1), mlps) if flow else check_parts(setup, parts)
     sets = n_random + 1 + (len(curve_sizes(1, len(ranked))) if flow else 0)
-    runs, limit = 4 * sets + (len(ranked) if flow else 0), whole_number("max_work", max_work, 1)
+    runs, limit = 4 * sets + 2 + (len(ranked) if flow else 0), whole_number("max_work", max_work, 1)
     pairs = _pairs(setup, flow, (texts, counterfactuals, answers), runs, limit)
     given = None if reference is None else as_prompts(setup, "reference", reference)
-    return _measured(_testbed(setup, flow, ranked, pairs, last_token_apart), flow, ranked, given, n_random, seed)
+    return _measured(_testbed(setup, ranked, pairs, last_token_apart), flow, ranked, given, n_random, seed)

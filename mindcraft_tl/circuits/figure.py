@@ -33,6 +33,7 @@ def _crosses(axes: Axes, xs: Sequence[float], ys: Sequence[float], colour: str) 
 def draw_set(sheet: Sheet, check: CircuitShares, notes: list[str]) -> Figure:
     frame = check.to_frame()
     keys = ["Bars: 95 % intervals."] * ("low" in frame) + ["Crosses: random sets."] * ("random_best" in frame)
+    keys.append("Upright line: no head at all.")
     page = sheet.page(4.8, 1.7, "\n".join([*notes, " ".join(keys)]))
     axes = page.axes()
     for y, row in enumerate(frame.to_dict("records")):
@@ -40,6 +41,8 @@ def draw_set(sheet: Sheet, check: CircuitShares, notes: list[str]) -> Figure:
         _crosses(axes, draws, [y] * len(draws), muted())
         axes.plot([row.get("low", math.nan), row.get("high", math.nan)], [y, y], color=_style(y)["color"])
         axes.plot(row["share"], y, gid="share", **_style(y, size=6))
+    alone = MEASURES.index("alone")
+    axes.plot([check.baseline] * 2, [alone - 0.35, alone + 0.35], color=ink(), linewidth=1.2, gid="baseline")
     for level in (0, 1):
         axes.axvline(level, color=muted(), linestyle=":", linewidth=1, zorder=0)
     axes.set_yticks(range(len(MEASURES)), MEASURES)
@@ -59,6 +62,11 @@ def draw_curves(sheet: Sheet, check: CircuitShares, notes: list[str]) -> Figure:
             axes.fill_between(rows["parts"], rows["low"], rows["high"], color=style["color"], alpha=0.15, linewidth=0)
         draws = check.random[name].tolist()
         _crosses(axes, [record.size * 1.06 ** (index - 1)] * len(draws), draws, style["color"])
+    if math.isfinite(check.baseline):
+        colour = _style(MEASURES.index("alone"))["color"]
+        keys["alone, no heads"] = axes.axhline(
+            check.baseline, color=colour, linestyle="-.", linewidth=0.8, gid="baseline"
+        )
     if "random_best" in frame:
         keys["random sets"] = _crosses(axes, [], [], ink())
     keys[f"{LEVEL:.0%}".replace("%", " %")] = axes.axhline(LEVEL, color=muted(), linestyle=":", linewidth=1, zorder=0)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from ..base.checks import whole_number
 from ..base.text import printable
-from ..heads.sets import ScoredHeads, check_source
+from ..flow.rows import RowNumber
+from ..heads.sets import ScoredHeads, check_source, part_named
 from ..model import Setup, component_layers
 
 # %% ../../nbs/circuits/parts.ipynb #56abd149
@@ -34,11 +35,17 @@ class Component(NamedTuple):
 # %% ../../nbs/circuits/parts.ipynb #b96ada0d
 def _component(given: Any, n_heads: int, layers: tuple[list[int], list[int]]) -> Component:
     """`layers` are those that have heads, and those that have an MLP."""
+    if isinstance(given, str):
+        given = part_named(given)
+    elif isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str):
+        given = *part_named(given[0]), given[1]
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):
         raise TypeError(
-            f"A part is (layer, head), (layer, head, word) or (layer, 'mlp'), not {printable(repr(given), 60)}."
+            f"A part is (layer, head), (layer, head, word), (layer, 'mlp') or '9.6', not {printable(repr(given), 60)}."
         )
     layer, head, word = (*given, None)[:3]
+    if isinstance(word, RowNumber):
+        word = word.place
     is_mlp = isinstance(head, str) and head.lower() == "mlp"
     try:
         head = None if is_mlp else whole_number("head", head, 0, n_heads - 1)

@@ -6,41 +6,67 @@
 __all__ = ['Placed', 'Place', 'find_place', 'placed', 'runs_of']
 
 # %% ../../nbs/circuits/places.ipynb #7e73951a
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from ..base.text import in_words, printable
 from .parts import Component
 from ..flow.alignment import Alignment, Row, Runs
 from ..flow.inputs import naming_pair
-from ..flow.rows import find_rows, merged, role_rows, roles
+from ..flow.rows import find_rows, merged, place_names, role_rows, roles, rows_by_role
 
 # %% ../../nbs/circuits/places.ipynb #d677db0a
 @dataclass(frozen=True)
 class Place:
+    name: int | str  # by which it means the same in other prompts
     label: str
     rows: list[list[int]]  # in each pair
 
+# %% ../../nbs/circuits/places.ipynb #9d166170
+_NUMBERED = re.compile(
+    r"(words before|words after|swapped words|rest of the swap|swap's last token), (\d+) of (\d+)(?:: (.*))?", re.DOTALL
+)
 
+
+def _numbered_row(aligned: Alignment, place: re.Match[str]) -> int:
+    role, number, count, word = place[1], int(place[2]), int(place[3]), place[4]
+    members = rows_by_role(aligned.rows, aligned.ends is not None and "word" not in role).get(role, [])
+    holding = [at for at, row in enumerate(members, 1) if aligned.rows[row].name == word]
+    if number in holding or (1 <= number <= count == len(members) and not holding):
+        return members[number - 1]
+    words = in_words([repr(aligned.rows[row].name) for row in members] or ["none"], 8)
+    raise ValueError(
+        f"The place {printable(place[0], 80)!r} does not fit these prompts, whose {role} are {words}. Keep the "
+        "wording, name another word for that part, or take the parts from a flow with rows='roles'."
+    )
+
+# %% ../../nbs/circuits/places.ipynb #b2998a2a
 def _one_row(alignment_rows: Sequence[Row], word: int | str) -> int:
     row, *others = find_rows(alignment_rows, word)
     if others:
         raise ValueError(f"{word!r} stands in the rows {[row, *others]}. Give the number of one.")
     return row
 
-# %% ../../nbs/circuits/places.ipynb #ccc25364
+
 def find_place(alignments: Sequence[Alignment], word: int | str, lined_up: bool) -> Place:
     """`lined_up` says that the pairs share a template."""
-    names = [role.name for role in roles(alignments[0].ends is not None)]
+    apart = alignments[0].ends is not None
+    names = [role.name for role in roles(apart)]
     if word in names:
-        return Place(f"the {word}", [role_rows(each)[names.index(str(word))] for each in alignments])
-    if lined_up:
+        return Place(word, f"the {word}", [role_rows(each)[names.index(str(word))] for each in alignments])
+    if word == "swapped words":
+        return Place(word, f"the {word}", [[*role_rows(each)[0], *role_rows(each)[1]] for each in alignments])
+    numbered = _NUMBERED.fullmatch(word) if isinstance(word, str) else None
+    if lined_up and not numbered:
         rows = merged([each.rows for each in alignments])
         row = _one_row(rows, word)
-        return Place(f"“{rows[row].label}”", [[row]] * len(alignments))
+        name = word if isinstance(word, str) or word == -1 else place_names(rows, apart)[row]
+        return Place(name, f"“{rows[row].label}”", [[row]] * len(alignments))
     if word == -1:
-        return find_place(alignments, names[-1], lined_up)
+        return replace(find_place(alignments, names[-1], lined_up), name=word)
     if not isinstance(word, str):
         raise ValueError(
             f"These prompts do not share a template, so word {word} is another in each. "
@@ -49,8 +75,9 @@ def find_place(alignments: Sequence[Alignment], word: int | str, lined_up: bool)
     found = []
     for index, each in enumerate(alignments):
         with naming_pair(index, len(alignments)):
-            found.append([_one_row(each.rows, word)])
-    return Place(f"“{word}”", found)
+            found.append(_numbered_row(each, numbered) if numbered else _one_row(each.rows, word))
+    (held,) = merged([[each.rows[row]] for each, row in zip(alignments, found, strict=True)])
+    return Place(word, f"“{held.label if numbered else word}”", [[row] for row in found])
 
 # %% ../../nbs/circuits/places.ipynb #db083217
 Placed: TypeAlias = dict[tuple[int, int | None], set[int] | None]  # by layer and head, its rows; `None` for all

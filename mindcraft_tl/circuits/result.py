@@ -41,7 +41,10 @@ class CircuitNumbers(CircuitShares):
 
     @property
     def parts(self) -> list[tuple[int | str, ...]]:
-        """Those given; for a flow, its smallest set, or all that were tried if there is none."""
+        """Those given; for a flow, its smallest set, or all that were tried if there is none.
+
+        A word is given as a place that means the same in other prompts, never as its number.
+        """
         return [part.written for part in self.record.ranked[: self.record.size]]
 
     @property
@@ -52,10 +55,10 @@ class CircuitNumbers(CircuitShares):
     @property
     def effect(self) -> float:
         """In nats; for several pairs, the mean."""
-        return float(self.effects.mean())
+        return self.averager.effect
 
     def interval(self, name: str) -> tuple[float, float]:
-        """The ends of a 95 % bootstrap interval over the pairs, for "enough", "needed" or "alone"."""
+        """The ends of a 95 % interval over the pairs, for "enough", "needed" or "alone"; NaN if there is none."""
         if name not in MEASURES:
             raise ValueError(f"There is no interval for {name!r}. Choose from {', '.join(map(repr, MEASURES))}.")
         if len(self.effects) == 1:
@@ -64,7 +67,7 @@ class CircuitNumbers(CircuitShares):
         return low, high
 
 # %% ../../nbs/circuits/result.ipynb #e7cd5a81
-_UNMEASURED = "the two prompts do not line up, or their effects cancel"
+_UNMEASURED = "the two prompts do not line up, their effects cancel, or an interval would rest on one pair"
 _ELSEWHERE = "random sets were drawn only at the circuit's size, or the measure has no share"
 
 
@@ -76,6 +79,7 @@ class CircuitCheck(CircuitNumbers, Result):
         "parts": Column("how many are in the set"),
         "share": Column("of the swap's effect", dash=_UNMEASURED, decimals=2),
         **interval_columns("that share", dash=_UNMEASURED),
+        "baseline": Column("what is left alone with no head at all", dash="it is another measure", decimals=2),
         "random_mean": Column("the mean share of random sets from the same layers", dash=_ELSEWHERE, decimals=2),
         "random_best": Column("the largest of those shares", dash=_ELSEWHERE, decimals=2),
     }
@@ -92,7 +96,7 @@ class CircuitCheck(CircuitNumbers, Result):
     def notes(self) -> list[str]:
         given = self.record.n_reference
         means = f"means at each word over {plural(given, 'reference prompt') if given else 'these prompts'}"
-        facts = [plural(len(self.effects), "pair"), f"effect {self.effect:.3g} nats"]
+        facts = [plural(self.averager.count, "pair"), f"effect {self.effect:.3g} nats"]
         settings = " · ".join([describe(self.provenance, self.run), *facts, means])
         return [f"{plural(self.record.size, 'part')}: {part_names(self.record)}.", settings, *own_prompts(self.record)]
 

@@ -17,7 +17,7 @@ from ..base.pairs import PromptPair
 from ..base.records import Provenance, Run
 from .measure import MEASURES
 from .parts import Component
-from ..flow.means import middle, resample, weighted_means
+from ..flow.means import Averager
 
 # %% ../../nbs/circuits/shares.ipynb #d67f31f0
 LEVEL = 0.9
@@ -43,7 +43,6 @@ class CircuitRecord:
     solved: tuple[bool | None, ...]
     n_reference: int | None  # `None` for the texts and counterfactuals
     floor: float
-    seed: int
     run: Run
     provenance: Provenance
 
@@ -53,17 +52,31 @@ class CircuitShares:
     record: CircuitRecord
     effects: Float[Tensor, " pair"]
     each: dict[str, Float[Tensor, "pair set"]]  # by measure
+    without_heads: Float[Tensor, "pair 1"]  # "alone" for the empty set
+
+    @cached_property
+    def averager(self) -> Averager:
+        return Averager.of(self.record.pairs, self.effects, self.record.floor)
+
+    @property
+    def baseline(self) -> float:
+        """The share that is left with every head at its mean, which `alone` has to beat."""
+        return float(self.averager.mean(self.without_heads))
+
+    @property
+    def beats_baseline(self) -> bool:
+        """Whether `alone` is above `baseline` by a tenth of the effect, and beyond the interval of the difference."""
+        gains = self.each["alone"][:, self._column, None] - self.without_heads
+        low, _ = self.averager.interval(gains)
+        return bool(self.averager.mean(gains) >= 0.1 and not low <= 0)
 
     @cached_property
     def _means(self) -> dict[str, Float[Tensor, " set"]]:
-        return {
-            name: weighted_means(each, self.effects[None], self.record.floor)[0] for name, each in self.each.items()
-        }
+        return {name: self.averager.mean(shares) for name, shares in self.each.items()}
 
     @cached_property
     def _intervals(self) -> dict[str, Float[Tensor, "2 set"]]:
-        weights = resample(len(self.effects), self.record.seed) * self.effects
-        return {name: middle(weighted_means(each, weights, self.record.floor)) for name, each in self.each.items()}
+        return {name: self.averager.interval(shares) for name, shares in self.each.items()}
 
     @property
     def _column(self) -> int:
@@ -84,4 +97,6 @@ class CircuitShares:
             if len(draws := self.random[name]):
                 frame.loc[self._column, ["random_mean", "random_best"]] = float(draws.mean()), float(draws.max())
             frames.append(frame)
-        return pd.concat(frames, ignore_index=True)
+        table = pd.concat(frames, ignore_index=True)
+        table.loc[table["measure"] == "alone", "baseline"] = self.baseline
+        return table

@@ -62,6 +62,8 @@ def findings(check: CircuitShares) -> Iterator[str]:
     yield f"Taken from the text, it removes {_share(rows['needed'])}."
     if math.isfinite(rows["alone"]["share"]):
         yield f"Alone, with every other head at its mean, it keeps {_share(rows['alone'])}."
+        nothing = "" if check.beats_baseline else ", so “alone” shows nothing here"
+        yield f"With no head at all, {_percent(check.baseline)} is left{nothing}."
     if record.sweep and rows["alone"]["share"] < LEVEL:
         yield from _alone_later(frame[(frame["measure"] == "alone") & (frame["parts"] > record.size)])
     matched = [name for name, row in rows.items() if row.get("random_best", math.nan) >= row["share"] - 0.005]
@@ -94,7 +96,9 @@ def caveats(check: CircuitShares) -> Iterator[str]:
         yield "MLP 0 often just stands for the swapped word's embedding. Pass mlps=False to try the heads alone."
     if any(part.head is None for part in record.ranked[: record.size]):
         yield "MLPs are never ablated, and in the random sets a head of its layer stands in for each."
-    if count == 1:
+    if repeats := count - check.averager.count:
+        yield f"Repeated pairs count once, which leaves out {repeats:,}."
+    if check.averager.count == 1:
         yield "One pair of prompts gives no interval."
 
 # %% ../../nbs/circuits/summary.ipynb #f48c84e1
@@ -122,7 +126,7 @@ def _chosen(record: CircuitRecord) -> Iterator[str]:
 
 # %% ../../nbs/circuits/summary.ipynb #1dc7bded
 def circuit_methods(check: CircuitShares) -> Methods:
-    record, count = check.record, len(check.effects)
+    record, count = check.record, check.averager.count
     reference = (
         plural(record.n_reference, "reference prompt") if record.n_reference else "the texts and counterfactuals"
     )
@@ -130,17 +134,20 @@ def circuit_methods(check: CircuitShares) -> Methods:
         f"We tested a circuit of {plural(record.size, 'component')} in {model_phrase(record.provenance)} on "
         f"{plural(count, 'pair')} of prompts, each a text and its counterfactual.",
         *_chosen(record),
-        *metric_sentences(sum(bool(pair.answers) for pair in record.pairs), count),
+        *metric_sentences(sum(bool(pair.answers) for pair in record.pairs), len(record.pairs)),
         f"By activation patching {MEDIATION.cited}, we took the circuit's outputs from the counterfactual into the run "
         "on the text (sufficiency), and from the text into the run on the counterfactual (necessity).",
         "We also measured the share of the effect that is left when every other head is mean-ablated in both "
         f"prompts {CIRCUIT.cited}, with the mean taken at each word over those of {reference} that align with the "
-        "prompt; MLPs were left intact.",
+        "prompt; MLPs were left intact. Its baseline is the share left with all heads ablated.",
     ]
     if draws := len(check.random["enough"]):
         sentences.append(
             f"Controls were {plural(draws, 'random set')} of as many heads, in the same layers and places."
         )
     if count > 1:
-        sentences.append("Shares are means weighted by each pair's effect, with 95 % percentile bootstrap intervals.")
+        sentences.append(
+            "Shares are means weighted by each pair's effect, with 95 % jackknife t intervals, widened for skew and "
+            "for uneven effects."
+        )
     return methods_section(sentences, record.provenance, record.run, papers=[MEDIATION, CIRCUIT])

@@ -32,6 +32,7 @@ def meanings(tree: ConceptTree) -> dict[str, str]:
         "fragile": "it moves further under a setting or rounding",
         "contextual": "it moves further with what stands before the text",
         "trivial": "the tokens that are read differ themselves",
+        "reversed": "the swap moves the model away from the answers given",
         "untested": "no prefix was tried",
         tree.no_layer: never or "it branches under none of the changes",
     }
@@ -62,6 +63,9 @@ def judge(stability: Stability, index: int, trivial: bool) -> tuple[str, str]:
     changes = plural(len(others), "change")
     if trivial and own is not None and (tree.scoring.at != "word" or own == tree.attention_layers[0]):
         return "trivial", f"Layer {own} says nothing of meaning, since {different_tokens(tree)}"
+    if own is not None and tree.scoring.takes_answers and (effect := list(tree.effects.values())[index]) < 0:
+        ground = f"Layer {own} is that of an effect of {effect:.2g} nats, which goes against the answers given"
+        return "reversed", f"{ground}; check their order"
     if moved:
         settings = [name for name in moved if name not in stability.contexts]
         name = (settings or list(moved))[0]

@@ -166,7 +166,7 @@ def concept_flow(
     """For each word and layer, the share of the effect that `counterfactual` has on `model`'s output.
 
     `counterfactual` is a whole text or a swap, and `answers` what should follow each prompt; left out, the effect is on
-    the whole next-token distribution. Lists of any of the three give the mean, with intervals drawn by `seed`.
+    the whole next-token distribution. Lists of any of the three give the mean, with intervals. `seed` changes nothing.
     `components=True` adds each head's and MLP's share, and `"words"` also its share at each word; `words` and `layers`
     keep that to some. `last_token_apart` gives a swap's last token a row of its own. More than `max_work` runs of one
     token through one block are refused.

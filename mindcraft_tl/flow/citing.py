@@ -74,8 +74,8 @@ def _details(flow: FlowParts) -> Iterator[str]:
             yield "Where two stretches differed in length, that was done at their last token."
     if len(flow.pairs) > 1:
         yield (
-            f"Shares are means over {len(flow.pairs):,} pairs of prompts, weighted by their effects, with 95 % "
-            "percentile bootstrap intervals."
+            f"Shares are means over {flow.averager.count:,} pairs of prompts, weighted by their effects, with 95 % "
+            "jackknife t intervals, widened for skew and for uneven effects."
         )
 
 # %% ../../nbs/flow/citing.ipynb #6d90f8e4

@@ -42,7 +42,7 @@ def _mark(axes: Axes, n_layers: int, layer: int, line: int, words: str, side: in
 # %% ../../nbs/flow/figure.ipynb #4afe76bb
 def _route(axes: Axes, flow: FlowParts, lines: Sequence[Sequence[int]], source: int) -> None:
     def ends(name: str, layer: int) -> tuple[int, int]:
-        found = flow.interval(name) if len(flow.pairs) > 1 else (layer, layer)
+        found = flow.interval(name) if flow.has_intervals else (layer, layer)
         low, high = (flow.n_layers - 1 if end is None else end for end in found)
         return low, high
 
@@ -131,9 +131,9 @@ def _notes(flow: FlowParts, lines: list[list[int]]) -> Iterator[str]:
     if any(len(rows) > 1 and flow.shares[rows].nan_to_num().any() for rows in lines):
         yield "A grey label stands for several words, and its row shows the share furthest from zero."
     if (more := len(acting_rows(flow, len(flow.words))) - MOST_PANELS) > 0:
-        yield f"Smaller heads or MLPs act at {plural(more, 'more word')}."
-    if len(flow.pairs) > 1:
-        yield "Whiskers are 95% bootstrap intervals over the pairs."
+        yield f"Other heads or MLPs act at {plural(more, 'more word')}."
+    if flow.has_intervals:
+        yield "Whiskers are 95% intervals over the pairs."
 
 # %% ../../nbs/flow/figure.ipynb #1cdd927a
 @drawing

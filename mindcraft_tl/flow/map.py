@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..base.answers import solved
 from ..base.records import Provenance, Run
-from .means import first_layer, mean_intervals, middle, resample, weighted_means
+from .means import Averager, first_layer
 from .record import Each, FlowRecord, MeasuredPair
 from ..model import SPAN
 
@@ -55,12 +55,16 @@ class FlowEffects(FlowData):
     @property
     def effect(self) -> float:
         """In nats; for several pairs, the mean."""
-        return float(self.each["effects"].mean())
+        return self.averager.effect
+
+    @cached_property
+    def averager(self) -> Averager:
+        return Averager.of(self.pairs, self.each["effects"], self.record.floor)
 
     @property
     def answer_probabilities(self) -> Float[Tensor, "prompt answer"] | None:
         """Of the text's answer and the counterfactual's, after each prompt; for several pairs, the mean."""
-        return self.each["answers"].double().exp().mean(0) if self.pairs[0].answers else None
+        return self.each["answers"][self.averager.counted].double().exp().mean(0) if self.pairs[0].answers else None
 
     @cached_property
     def solved(self) -> list[bool | None]:
@@ -111,7 +115,7 @@ class FlowShares(FlowEffects):
         return not self.shares.isnan().all()
 
     def _mean(self, shares: Float[Tensor, "pair ..."]) -> Tensor:
-        return weighted_means(shares, self.each["effects"][None], self.record.floor)[0]
+        return self.averager.mean(shares)
 
 # %% ../../nbs/flow/map.ipynb #2428008c
 class FlowRoute(FlowShares):
@@ -142,29 +146,34 @@ TENSORS = {"swapped_shares": "swapped"} | {
 
 class FlowMap(FlowRoute):
     def interval(self, name: str = "shares") -> tuple[Any, Any]:
-        """The ends of a 95 % bootstrap interval over the pairs, for a layer, the effect or some shares, by name."""
+        """The ends of a 95 % interval over the pairs, for a layer, the effect or some shares, by name.
+
+        Where the pairs give none, the ends are NaN, or for a layer 0 and `None`.
+        """
         if len(self.pairs) == 1:
             raise ValueError("An interval needs several pairs of prompts. Give concept_flow lists of them.")
         if name not in self._intervals:
             hint = " For heads and MLPs, build the flow with components=True or 'words'." if name in TENSORS else ""
             raise ValueError(f"There is no interval for {name!r}. Choose from {list(self._intervals)}.{hint}")
-        found = self._intervals[name] = self._intervals[name] or self._resampled(name)
+        found = self._intervals[name] = self._intervals[name] or self._interval(name)
         return found
 
     @cached_property
     def _intervals(self) -> dict[str, tuple[Any, Any] | None]:
         return dict.fromkeys(["effect", "leaves", "arrives", *(name for name in TENSORS if TENSORS[name] in self.each)])
 
-    def _resampled(self, name: str) -> tuple[Any, Any]:
-        weights, floor = resample(len(self.pairs), self.record.seed) * self.each["effects"], self.record.floor
+    def _interval(self, name: str) -> tuple[Any, Any]:
         if name == "effect":
-            low, high = middle(weights.sum(-1) / len(self.pairs)).tolist()
-        elif name == "leaves":
-            reached = weighted_means(self.each["swapped"], weights, floor) < 0.5
-            low, high = map(self._layer, middle(first_layer(reached).float()))
-        elif name == "arrives":
-            reached = weighted_means(self.each["shares"][:, -1], weights, floor) > 0.5
-            low, high = map(self._layer, middle(first_layer(reached).float()))
+            low, high = self.averager.effect_interval().tolist()
+        elif name in TENSORS:
+            low, high = self.averager.interval(dict[str, Any](self.each)[TENSORS[name]])
         else:
-            low, high = mean_intervals(dict[str, Any](self.each)[TENSORS[name]], weights, floor)
+            passing = 1 - self.each["swapped"] if name == "leaves" else self.each["shares"][:, -1]
+            least, most = self.averager.interval(passing)
+            low, high = self._layer(first_layer(~(most <= 0.5))), self._layer(first_layer(least > 0.5))
         return low, high
+
+    @property
+    def has_intervals(self) -> bool:
+        """Whether there are two different pairs with an effect, and no one pair decides the sign of their sum."""
+        return len(self.pairs) > 1 and not self.interval("swapped_shares")[0].isnan().all()

@@ -92,7 +92,7 @@ def draw_components(page: Page, axes: Axes, flow: FlowParts, row: int | None, na
 
 # %% ../../nbs/flow/panels.ipynb #d9626e14
 def _ends(flow: FlowParts, row: int | None, part: Named) -> tuple[float, float]:
-    if len(flow.pairs) == 1:
+    if not flow.has_intervals:
         return part.share, part.share
     name = ("" if row is None else "word_") + ("mlps" if part.head is None else "heads")
     place = tuple(index for index in (row, part.layer, part.head) if index is not None)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from .map import FlowMap
-from .rows import find_rows
+from .rows import RowNumber, find_rows, place_names
 
 # %% ../../nbs/flow/parts.ipynb #b5d84a54
 class FlowComponents(FlowMap):
@@ -64,15 +64,18 @@ class FlowParts(FlowComponents):
     def parts(self) -> list[Part]:
         """Every (layer, head) and (layer, "mlp") that has a share, from the largest in size on.
 
-        With `components="words"` each is at one word, and has that row's number as a third item.
+        With `components="words"` each is at one word, and has that row's number as a third item. `circuit_check`
+        takes that for the same place in its own prompts.
         """
         rows = [None] if self.word_heads is None else range(len(self.words))
         sizes = torch.stack([torch.column_stack(self._at(row)) for row in rows]).nan_to_num().abs()
         order = sizes.flatten().argsort(descending=True, stable=True)[: int(sizes.count_nonzero())]
+        names = self.labels if self.by == "roles" else place_names(self.record.rows, self.last_token_apart)
+        numbers = [RowNumber(row, name) for row, name in enumerate(names)]
         found: list[Part] = []
         for row, layer, place in torch.stack(torch.unravel_index(order, sizes.shape), 1).tolist():
             head: int | Literal["mlp"] = "mlp" if place == sizes.shape[-1] - 1 else place
-            found.append((layer, head) if self.word_heads is None else (layer, head, row))
+            found.append((layer, head) if self.word_heads is None else (layer, head, numbers[row]))
         return found
 
 # %% ../../nbs/flow/parts.ipynb #ea7f5ecc
@@ -90,24 +93,24 @@ QUIET = 0.05  # a share too small to mention
 
 
 def named_parts(flow: FlowParts, row: int | None = None) -> list[Named]:
-    """Up to four heads that carry the effect, two that work against it, and two MLPs; the largest share first."""
+    """The eight heads and MLPs that are furthest from 0, unless they are quiet; the highest share first."""
     everywhere = flow.heads if row is None else flow.word_heads
     if everywhere is None or not flow.has_effect:
         return []
-    heads, mlps = (each.nan_to_num() for each in flow._at(row))
-    least = min(QUIET, float(everywhere.nan_to_num().abs().max()) / 2)
-    chosen = [head for head in flow.top_heads(4, word=row) if heads[head] > least]
-    chosen += [head for head in flow.top_heads(2, lowest=True, word=row) if heads[head] < -least]
-    found = [Named(*head, float(heads[head])) for head in chosen]
-    largest = mlps.abs().argsort(descending=True, stable=True)[:2].tolist()
-    found += [Named(layer, None, float(mlps[layer])) for layer in largest if abs(mlps[layer]) > QUIET]
+    shares = torch.column_stack(flow._at(row)).nan_to_num()
+    least = min(QUIET, float(everywhere.nan_to_num().abs().max()) / 2) or QUIET
+    found = []
+    for index in shares.abs().flatten().argsort(descending=True, stable=True)[:8].tolist():
+        layer, place = divmod(index, shares.shape[1])
+        if abs(shares[layer, place]) > least:
+            found.append(Named(layer, None if place == shares.shape[1] - 1 else place, float(shares[layer, place])))
     return sorted(found, key=lambda part: -part.share)
 
 # %% ../../nbs/flow/parts.ipynb #9d0526fd
 def acting_rows(flow: FlowParts, most: int) -> dict[int, list[Named]]:
-    """In the prompt's order, the words whose named parts hold the most; empty without `components="words"`."""
+    """In the prompt's order, the words that have the largest parts; empty without `components="words"`."""
     if flow.word_heads is None:
         return {}
     found = {row: parts for row in range(len(flow.words)) if (parts := named_parts(flow, row))}
-    largest = sorted(found, key=lambda row: -sum(abs(part.share) for part in found[row]))[:most]
+    largest = sorted(found, key=lambda row: -max(abs(part.share) for part in found[row]))[:most]
     return {row: found[row] for row in sorted(largest)}

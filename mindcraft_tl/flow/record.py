@@ -38,7 +38,7 @@ class FlowRecord:
     rows: tuple[Row, ...]
     by: Literal["words", "roles"]
     floor: float  # the least effect that has shares
-    seed: int  # of the bootstrap
+    seed: int  # as it was given; nothing is drawn with it
     run: Run
     provenance: Provenance
     last_token_apart: bool = False

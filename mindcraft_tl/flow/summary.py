@@ -6,6 +6,7 @@
 __all__ = ['MEANING', 'quoted_answer', 'row_name', 'listed_parts', 'unsolved_note', 'flow_warnings', 'flow_summary', 'flow_notes']
 
 # %% ../../nbs/flow/summary.ipynb #13fc82d2
+import math
 from collections.abc import Iterator, Sequence
 
 from ..base.answers import Answer, Foil, alternatives
@@ -42,14 +43,15 @@ def _one_effect(flow: FlowParts) -> Iterator[str]:
 # %% ../../nbs/flow/summary.ipynb #bd851dfb
 def _mean_effect(flow: FlowParts) -> Iterator[str]:
     what, (low, high) = "preference between the answers" if flow.pairs[0].answers else "output", flow.interval("effect")
+    interval = f" (95% interval {low:.3g} to {high:.3g})" if math.isfinite(high) else ""
     yield (
-        f"Over {len(flow.pairs):,} pairs, the swap moves {printable(flow.provenance.model)}'s {what} by "
-        f"{flow.effect:.3g} nats on average (95% interval {low:.3g} to {high:.3g})."
+        f"Over {plural(flow.averager.count, 'pair')}, the swap moves {printable(flow.provenance.model)}'s {what} by "
+        f"{flow.effect:.3g} nats on average{interval}."
     )
 
 # %% ../../nbs/flow/summary.ipynb #af27ad1b
 def _at_layer(flow: FlowParts, layer: int, name: str) -> str:
-    low, high = ("never" if end is None else end for end in flow.interval(name)) if len(flow.pairs) > 1 else (0, 0)
+    low, high = ("never" if end is None else end for end in flow.interval(name)) if flow.has_intervals else (0, 0)
     return f"at layer {layer}" + ("" if low == high else f" (95% interval {low} to {high})")
 
 
@@ -104,7 +106,8 @@ def _who_acts_where(flow: FlowParts) -> Iterator[str]:
         place = "the last token" if row == len(flow.words) - 1 else row_name(flow, row)
         yield f"At {place}, {'; '.join(said)}."
     if len(acting) > len(told):
-        yield f"Smaller parts act at {plural(len(acting) - len(told), 'more word')}."
+        largest = max(abs(part.share) for row in acting.keys() - told.keys() for part in acting[row])
+        yield f"Parts with shares of up to {largest:.2f} act at {plural(len(acting) - len(told), 'more word')}."
 
 # %% ../../nbs/flow/summary.ipynb #7d0f2a55
 def unsolved_note(flow: FlowParts) -> Iterator[str]:
@@ -175,8 +178,10 @@ def flow_warnings(flow: FlowParts) -> list[str]:
     if ends := sum(pair.tokens[0][-1] != pair.tokens[1][-1] for pair in flow.pairs):
         which = "The prompts" if ends == len(flow.pairs) else f"In {plural(ends, 'pair')} the prompts"
         found.append(f"{which} end in different tokens, so the last token holds a swap from the start.")
-    if 1 < len(flow.pairs) < 10:
-        found.append(f"With only {len(flow.pairs)} pairs the intervals are likely to be too narrow.")
+    if repeats := len(flow.pairs) - flow.averager.count:
+        found.append(f"Repeated pairs count once, which leaves out {repeats:,}.")
+    if len(flow.pairs) > 1 and flow.has_effect and not flow.has_intervals:
+        found.append("The shares rest on one pair, so they have no intervals.")
     invisible = invisible_note([str(text) for pair in flow.pairs for text in pair.prompts])
     return [*found, invisible] if invisible else found
 
@@ -194,7 +199,7 @@ def flow_summary(flow: FlowParts) -> str:
 # %% ../../nbs/flow/summary.ipynb #aab99884
 def flow_notes(flow: FlowParts) -> list[str]:
     metric = "the answers' log-odds" if flow.pairs[0].answers else "the next-token distribution"
-    mean = f"mean of {len(flow.pairs):,} pairs by effect · " if len(flow.pairs) > 1 else ""
+    mean = f"mean of {plural(flow.averager.count, 'pair')} by effect · " if len(flow.pairs) > 1 else ""
     caption = f"{describe(flow.provenance, flow.run)} · {mean}effect of {flow.effect:.3g} nats on {metric}"
     share = "A share is the part of the effect that comes with that one piece of the counterfactual."
     return [caption, f"{share} {MEANING}", *flow_warnings(flow)]

@@ -66,7 +66,7 @@ def parts_frame(flow: FlowParts, by_word: bool) -> pd.DataFrame:
 # %% ../../nbs/flow/tables.ipynb #5cbe526a
 def _plain(values: object) -> Any:
     if not isinstance(values, Tensor):
-        return values
+        return None if isinstance(values, float) and not np.isfinite(values) else values
     return np.where(values.isnan().numpy(), np.array(None), values.numpy()).tolist()
 
 # %% ../../nbs/flow/tables.ipynb #063fb9b3

@@ -16,7 +16,6 @@ from torch import Tensor
 from ..base.records import Bos
 from ..base.text import plural
 from ..base.tokens import Tokens
-from ..base.warning import warn
 from .inputs import Prompts, as_prompts
 from .reference import Reference, can_keep
 from .samples import PROSE
@@ -54,7 +53,7 @@ class Ablation(list[Hook]):
 
 # %% ../../nbs/heads/ablation.ipynb #8bfd785b
 class _Means:
-    def __init__(self, setup: Setup, reference: Reference, mean: str | None, ablation: Ablation) -> None:
+    def __init__(self, setup: Setup, reference: Reference, mean: str, ablation: Ablation) -> None:
         self.reference, self.mean, self.lined_up = reference, mean, ablation._lined_up
         self.padding = getattr(setup.model.tokenizer, "pad_token_id", None)
         self.at = lru_cache(256)(reference.at)  # every layer asks for the same prompts
@@ -80,24 +79,22 @@ class _Means:
         return means if count else None
 
 # %% ../../nbs/heads/ablation.ipynb #99a29d54
-def _choose_mean(setup: Setup, prompts: Sequence[Tokens], heads: list[Head], mean: object, own: bool) -> str | None:
+def _choose_mean(setup: Setup, prompts: Sequence[Tokens], heads: list[Head], mean: object, own: bool) -> str:
     if mean not in (None, "word", "overall"):
-        raise ValueError(f"mean is 'word', 'overall', or None for the first wherever prompts line up; not {mean!r}.")
+        raise ValueError(f"mean is 'word' or 'overall', not {mean!r}.")
     if mean == "word" and not own:
         raise ValueError("mean='word' needs reference prompts that share the template of yours. Pass reference=.")
     if mean == "overall" or not own:
         return "overall"
-    if can_keep(setup, prompts, len(heads)):
-        return "word" if mean else None
-    problem = "The reference is too large to keep these heads' outputs at each of its words"
-    if mean == "word":
-        raise ValueError(f"{problem}. Give fewer prompts.")
-    warn(f"{problem}, so one mean is used for all positions. Give fewer prompts, or pass mean='overall'.")
-    return "overall"
+    if not can_keep(setup, prompts, len(heads)):
+        raise ValueError(
+            "The reference is too large to keep these heads' outputs at each of its words. Give fewer prompts, or "
+            "pass mean='overall'."
+        )
+    return "word"
 
 # %% ../../nbs/heads/ablation.ipynb #fe5cffbd
 _HOW = {
-    None: "at each word where they line up with the prompt, and otherwise one for all positions",
     "word": "at each word",
     "overall": "one for all positions but the first",
 }
@@ -113,8 +110,8 @@ def ablate_heads(
 ) -> Ablation:
     """Hooks that set `heads` to their mean over `reference`: texts, conversations or token ids, or built-in prose.
 
-    Where reference prompts line up with the prompt that is run, it is their mean at each word. Otherwise it is one mean
-    for every token but the first. `mean` insists on one of the two, and the result says which was used.
+    With a `reference`, it is the mean at each word over its prompts that line up with the one that is run, and a prompt
+    that none lines up with is refused. With none, or `mean="overall"`, it is one mean for all tokens but the first.
     """
     setup, chosen = Setup(model, prepend_bos), sorted(check_heads(model, heads))
     prompts = as_prompts(setup, "reference", PROSE if reference is None else reference)

@@ -14,20 +14,22 @@ from torch import Tensor
 from ..base.records import Bos
 from .inputs import TextOrTokens, as_prompts, check_indices
 from .sets import by_layer, check_heads
-from ..model import Hook, Model, Setup, Whereabouts, editing_heads, read, sites
+from ..model import Hook, Model, Setup, Whereabouts, editing_heads, in_prompt, read, sites
 
 # %% ../../nbs/heads/patching.ipynb #941725db
 def _to_source(z: Tensor, where: Whereabouts, heads: list[int], targets: list[int], values: Tensor) -> Tensor:
     window = where.window
     if window.positions.start:  # the prompt is in a cache, and was patched on its way in
         return z
-    places = [window.in_prompt("target_at", target) for target in targets]
-    if len(set(places)) < len(places):
-        raise ValueError(
-            f"target_at={targets} names one of these {window.prompt} tokens twice. Give each a target of its own."
-        )
-    for place, value in zip(places, values, strict=True):
-        z[:, place, heads] = value.to(z)
+    for own, rows in window.groups():
+        places, some = [in_prompt("target_at", target, own) for target in targets], z[rows]
+        if len(set(places)) < len(places):
+            raise ValueError(
+                f"target_at={targets} names one of these {len(own)} tokens twice. Give each a target of its own."
+            )
+        for place, value in zip(places, values, strict=True):
+            some[:, place, heads] = value.to(z)
+        z[rows] = some
     return z
 
 # %% ../../nbs/heads/patching.ipynb #67572014

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from scipy.stats import rankdata
 
 from ..base.progress import progress_bar
-from ..base.statistics import jackknife_error, margin
+from ..base.statistics import proportion_interval
 from .tree import Array
 from ..show.canvas import Sheet, Target, drawing
 from ..show.columns import Column, interval_columns
@@ -64,15 +64,9 @@ def _count_triples(lateness: Float[Array, "word word"], nearness: Int[Array, "wo
 
 # %% ../../nbs/hierarchy/agreement.ipynb #72f33112
 def _interval(counts: Float[Array, "2 word"]) -> tuple[float, float]:
-    n_words = counts.shape[1]
     right, triples = counts.sum(1) / 3
-    value = right / triples
-    variance = jackknife_error((right - counts[0]) / (triples - counts[1]).clip(1)) ** 2
-    worth = value * (1 - value) / variance if variance > 1e-12 else n_words  # in independent trials
-    weight = float(margin(1, n_words)) ** 2 / worth
-    centre = (value + weight / 2) / (1 + weight)
-    reach = np.sqrt(weight * value * (1 - value) + weight**2 / 4) / (1 + weight)
-    return float(min(centre - reach, value)), float(max(centre + reach, value))
+    low, high = proportion_interval(right / triples, (right - counts[0]) / (triples - counts[1]).clip(1)).tolist()
+    return low, high
 
 # %% ../../nbs/hierarchy/agreement.ipynb #3d47e0b6
 def _shuffles(lengths: Int[Array, " word"], rounds: int, random: np.random.Generator) -> Int[Array, "round word"]:

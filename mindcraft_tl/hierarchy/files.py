@@ -28,7 +28,7 @@ from .measurement import Measurement, first_above
 from .reading import Reading
 from .splits import Sides
 from .structure import Spread, Structure, judge_structure
-from .tree import Array, Tree
+from .tree import DRAWS, Array, Tree
 from .words import Taxonomy
 from ..trees.choosing import Scoring
 
@@ -83,6 +83,10 @@ class EarlierReading(Branching):
     def _layers(self, curves: Float[Array, "draw *sets layer"], widest: Array) -> Array:
         return first_above(curves, self._taus[: len(curves)].reshape(-1, *[1] * (curves.ndim - 1)))
 
+    def _ends(self, layers: Array, widest: Array) -> tuple[int, int]:
+        ordered, tail = np.sort(layers[1:]), (len(layers) - 1) // 40
+        return ordered[tail], ordered[-1 - tail]
+
     def rescored(self, tau: float | None) -> Self:
         if tau is not None and not (isinstance(tau, Real) and 0 < tau < math.inf):
             raise ValueError(f"tau={tau!r} is out of range: in this older hierarchy τ is a distance in nats, above 0.")
@@ -111,7 +115,7 @@ class EarlierReading(Branching):
             "The words were joined by Ward's linkage on the square root of that distance averaged over blocks. Each "
             f"split stands at the first block where the mean distance between its sides is above {self.tau:.3g} nats, "
             "and never after a split below it.",
-            *self._intervals(),
+            f"Any intervals are 95 % percentile intervals over {DRAWS} resamples of the contexts.",
         ]
 
 # %% ../../nbs/hierarchy/files.ipynb #05e674e9

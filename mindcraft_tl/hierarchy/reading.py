@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Float, Int
 from scipy.cluster.hierarchy import linkage
 
-from ..base.statistics import jackknife_error, margin
+from ..base.statistics import interval
 from .measurement import Measurement, first_above
 from .splits import LayerInterval, Parting, Sides
 from .tree import Array, Tree, pairs_between
@@ -61,20 +61,20 @@ def with_layers(parting: Parting, effects: Float[Array, "context layer"], level:
         return parting
     left_out = rest / rest[:, -1:]
     depths = (1 - left_out).sum(1)
-    evenness = total[-1] ** 2 / (count * (effects[:, -1] ** 2).sum())
-    worth = 1 + (count - 1) * evenness
-    reach = margin(jackknife_error(left_out), worth)
-    depth_reach = float(margin(jackknife_error(depths), worth))
+    band = interval(shares, left_out, effects[:, -1])
+    shallowest, deepest = interval(depth, depths, effects[:, -1]).tolist()
+    if np.isnan(deepest):
+        return parting
 
-    def interval(level: float) -> LayerInterval:
-        return int(first_above(shares + reach, level)), int(first_above(shares - reach, level))
+    def layers(level: float) -> LayerInterval:
+        return int(first_above(band[1], level)), int(first_above(band[0], level))
 
     return replace(
         parting,
-        interval=interval(level),
-        span_interval=(interval(SPAN[0]), interval(SPAN[1])),
-        depth_interval=(depth - depth_reach, depth + depth_reach),
-        shares_interval=torch.from_numpy(np.stack([shares - reach, shares + reach])).float(),
+        interval=layers(level),
+        span_interval=(layers(SPAN[0]), layers(SPAN[1])),
+        depth_interval=(shallowest, deepest),
+        shares_interval=torch.from_numpy(band).float(),
         left_out_depths=depths,
     )
 
@@ -158,7 +158,7 @@ class Reading(Measurement):
             return [shape]
         count = len(self.curves)
         contexts = "the contexts" if count == len(self.gaps) else f"the first {count} contexts"
-        intervals = "Intervals are 95 % jackknife intervals over those contexts, with Student's t."
+        intervals = "Intervals are 95 % jackknife t intervals over those, widened for skew and for uneven effects."
         return [
             shape,
             CUTTING,

@@ -57,7 +57,6 @@ class Parting:
     shares: Float[Tensor, " layer"] | None = field(default=None, repr=False)  # read up to and including each block
     shares_interval: Float[Tensor, "2 layer"] | None = field(default=None, repr=False)
     left_out_depths: Float[Array, " context"] | None = field(default=None, repr=False)  # without each cut context
-    drawn_layers: Int[Array, " draw"] | None = field(default=None, repr=False)  # of a cosine, in each resample
 
     @property
     def size(self) -> float:
@@ -89,7 +88,7 @@ class Split(Parting):
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, with `None` for NaN."""
         plain = vars(self) | {"size": self.size}
-        del plain["left_out_depths"], plain["drawn_layers"]
+        del plain["left_out_depths"]
         for name, value in plain.items():
             if isinstance(value, Tensor | np.ndarray):
                 numbers = np.array(value.tolist(), object)

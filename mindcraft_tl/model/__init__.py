@@ -9,8 +9,9 @@ __all__ = ['load_model', 'same_vocabulary', 'saved_tokenizer', 'Setup', 'Model',
            'hidden_positions', 'with_first_token', 'Outputs', 'output_width', 'require_finite', 'SPAN', 'Effect',
            'effect_floor', 'check_repeats', 'measure_effects', 'check_patchable', 'component_layers', 'measure_shares',
            'measure_reading', 'reading_heads', 'swapped_positions', 'Positions', 'check_positions', 'editing_at',
-           'Whereabouts', 'editing_heads', 'Written', 'generate', 'Spectrum', 'check_values', 'layer_spectra',
-           'mean_embedding', 'ov_sum', 'require_heads', 'provenance', 'warn_if_processed', 'decode_states', 'encoders']
+           'in_prompt', 'Whereabouts', 'editing_heads', 'Written', 'generate', 'Spectrum', 'check_values',
+           'layer_spectra', 'mean_embedding', 'ov_sum', 'require_heads', 'provenance', 'warn_if_processed',
+           'decode_states', 'encoders']
 
 # %% ../../nbs/model/index.ipynb #5074627d
 from .anatomy import sites
@@ -79,9 +80,18 @@ _all_ = [
 # %% ../../nbs/model/index.ipynb #988dce6d
 from .engine.generate import Written, generate
 from .engine.head_hooks import Whereabouts, editing_heads
-from .engine.positions import Positions, check_positions, editing_at
+from .engine.positions import Positions, check_positions, editing_at, in_prompt
 
-_all_ = ["Positions", "check_positions", "editing_at", "Whereabouts", "editing_heads", "Written", "generate"]
+_all_ = [
+    "Positions",
+    "check_positions",
+    "editing_at",
+    "in_prompt",
+    "Whereabouts",
+    "editing_heads",
+    "Written",
+    "generate",
+]
 
 # %% ../../nbs/model/index.ipynb #2ec5dac4
 from .engine.unembedding import decode_states

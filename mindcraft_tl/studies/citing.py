@@ -22,8 +22,8 @@ def study_methods(manifest: Manifest, method: Method, sample: Sample, answered: 
         *more,
         *method.sentences(answered, pairs),
         "A pair with no branching layer stays unseparated at every layer, and counts as one past the last in a mean.",
-        "Intervals for the share of pairs separated by each layer are 95 % percentile bootstrap intervals, widened "
-        "for small samples and for shares near 0 or 1.",
+        "Intervals for the share of pairs separated by each layer are 95 % Wilson intervals, with Student's t "
+        "and the jackknife's effective sample size.",
     ]
     if groups > 1:
         sentences.append(
@@ -32,5 +32,5 @@ def study_methods(manifest: Manifest, method: Method, sample: Sample, answered: 
             "Bonferroni's correction of both p-values and intervals."
         )
     if independent < pairs:
-        sentences.append(f"Related pairs were resampled and counted together, as {plural(independent, 'cluster')}.")
+        sentences.append(f"Related pairs were counted together, as {plural(independent, 'cluster')}.")
     return methods_section(sentences, manifest.provenance, manifest.run, method.papers)

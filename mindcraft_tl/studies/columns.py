@@ -37,10 +37,12 @@ STUDY = _GROUP | {
     "counterfactual_answer": Column("what should follow the counterfactual", dash=_NO_ANSWER),
     "foil": Column("a wrong answer to the text", dash=_NO_ANSWER),
     "separated": Column("how many of them separate at some layer"),
-    "share_separated": Column("the share of the pairs that separate", decimals=2),
+    "share_separated": Column("the share of the pairs that separate", "all end in different tokens", decimals=2),
     "median_layer": Column("the layer by which half of the pairs have separated", "not reached"),
-    "median_distance": Column("the median number of closing tokens that a pair's two prompts share", decimals=1),
-    "ends_differ": Column("how many pairs end in different tokens, and so differ from layer 0"),
+    "median_distance": Column(
+        "the median number of closing tokens that a pair's two prompts share", "all end in different tokens", decimals=1
+    ),
+    "ends_differ": Column("how many pairs end in different tokens, which a cosine's estimates leave out"),
     "file": Column("the input file"),
     "row": Column("the row's number in that file"),
     "reason": Column("why it cannot be used"),

@@ -27,13 +27,13 @@ def _number(value: float) -> str:
     return "0.00" if float(text) == 0 else text.replace("-", "−")
 
 # %% ../../nbs/studies/findings.ipynb #e7eb8050
-def _overall(sample: Sample, seed: int) -> str:
+def _overall(sample: Sample) -> str:
     pairs, independent = len(sample.layers), len(set(sample.clusters))
     separated = int((sample.layers < sample.n_layers).sum())
     size = plural(pairs, "pair") + (f" ({independent:,} independent)" if independent < pairs else "")
     count = f"Of {size}, {separated:,} {'separates' if separated == 1 else 'separate'}"
     pooled = replace(sample, groups=np.full(pairs, "all pairs", object))
-    row = group_tree(pooled, 0.5, seed).to_frame().iloc[0]
+    row = group_tree(pooled, 0.5).to_frame().iloc[0]
     if pd.isna(row["branch_layer"]):
         return f"{count}, too few for a median layer."
     high = "past the last layer" if pd.isna(row["high"]) else row["high"]
@@ -108,9 +108,11 @@ def lost_groups(quoted: Sequence[str]) -> str:
     return f"No row of {in_words(quoted, 10)} could be used, so {which} missing."
 
 # %% ../../nbs/studies/findings.ipynb #44d22fa5
-def finding(sample: Sample, seed: int = 0) -> Prose:
+def finding(sample: Sample) -> Prose:
     """What `sample` shows, as one paragraph."""
-    sentences = [_overall(sample, seed)]
+    sentences = [_overall(sample)]
+    if sample.left_out:
+        sentences.append(sample.left_out)
     if trivial := int((sample.distances == 0).sum()):
         sentences.append(f"In {plural(trivial, 'pair')} the last tokens differ, so an early layer there says little.")
     if len(set(sample.groups)) > 1:

@@ -18,7 +18,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..base.checks import whole_number
 from ..base.text import in_words, plural
 from ..show.canvas import Sheet, Target
 from ..show.labels import short_names
@@ -64,6 +63,7 @@ class Sample:
     n_layers: int
     notes: list[str]
     unusable: tuple[str, ...] = ()  # the groups that have only unusable rows
+    left_out: str = ""  # a sentence on the pairs that end in different tokens
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -106,7 +106,7 @@ class Survival(Result):
         few = self._frame.loc[self._frame["problem"] != "", "group"].nunique()
         notes = [
             *self._notes,
-            "Inseparable pairs stay in to the end. Intervals are 95 % bootstrap intervals, for each layer alone.",
+            "Inseparable pairs stay in to the end. Intervals are 95 % intervals, for each layer alone.",
         ]
         return [*notes, f"Too few independent pairs for an interval: {plural(few, 'group')}."] if few else notes
 
@@ -118,12 +118,12 @@ class Survival(Result):
         return draw_survival(Sheet(ax, caption), self._frame, self.notes)
 
 # %% ../../nbs/studies/groups.ipynb #4acb731d
-def survival(sample: Sample, seed: int) -> Survival:
-    frames, seed = [], whole_number("seed", seed, 0, 2**32 - 1)
+def survival(sample: Sample) -> Survival:
+    frames = []
     for name, rows in sample.by_group():
         layers, clusters, end = sample.layers[rows], sample.clusters[rows], sample.n_layers
         problem = too_few(len(set(clusters)))
-        ends = np.full((2, end), np.nan) if problem else unseparated_interval(layers, clusters, end, seed)
+        ends = np.full((2, end), np.nan) if problem else unseparated_interval(layers, clusters, end)
         low, high = (pd.arrays.FloatingArray(each, np.isnan(each)) for each in ends)
         columns = {"group": name, "pairs": len(rows), "layer": range(end), "unseparated": unseparated(layers, end)}
         frames.append(pd.DataFrame(columns | {"low": low, "high": high, "problem": problem}))
@@ -218,7 +218,7 @@ class GroupTree(Result):
         return draw_group_tree(Sheet(ax, caption), self._frame, self.n_layers, self.notes)
 
 # %% ../../nbs/studies/groups.ipynb #28dbcfcb
-def group_tree(sample: Sample, share: float, seed: int) -> GroupTree:
+def group_tree(sample: Sample, share: float) -> GroupTree:
     if isinstance(share, bool) or not isinstance(share, Real) or not 0 < float(share) <= 1:
         raise ValueError(f"share={share!r} is out of range: it must be above 0 and at most 1.")
 
@@ -233,7 +233,7 @@ def group_tree(sample: Sample, share: float, seed: int) -> GroupTree:
             *(reached(each[c]) for c in ("unseparated", "low", "high")),
             each["problem"].iloc[0],
         )
-        for name, each in survival(sample, seed).to_frame().groupby("group", sort=False)
+        for name, each in survival(sample).to_frame().groupby("group", sort=False)
     ]
     frame = pd.DataFrame(rows, columns=["group", "pairs", "branch_layer", "low", "high", "problem"])
     frame = frame.astype(dict.fromkeys(("branch_layer", "low", "high"), "Int64"))

@@ -132,6 +132,29 @@ class Tabulated(Settings):
         )
         return frame.assign(branch_layer=layer_column(first_below(self.scores, self.tau)))
 
+    @cached_property
+    def _counted(self) -> "pd.Series[bool]":
+        """A score of the last token says nothing of a pair whose last tokens differ."""
+        scores_last_token = self.scoring.at == "last" and not self.scoring.takes_answers
+        return ~(self._frame["ends_differ"] & scores_last_token)
+
+    @property
+    def _nothing_counts(self) -> bool:
+        return len(self._pairs) > 0 and not self._counted.any()
+
+    @property
+    def _left_out(self) -> str:
+        if self._counted.all():
+            return ""
+        names = groups.group_names(self._frame, "group")
+        lost = list(names[~names.isin(names[self._counted])].unique()) if self._counted.any() else []
+        among = f", which is all of {in_words(list(groups.quoted_names(lost).values()))}" if lost else ""
+        return (
+            f"The estimates leave out {(~self._counted).sum():,} of {plural(len(self._pairs), 'pair')}{among}: their "
+            "texts end in different tokens, so they differ from layer 0 whatever they mean. To use them, run the "
+            "study again with ending='.'."
+        )
+
     def to_frame(self) -> pd.DataFrame:
         """The folder's table, with `branch_layer` under the present settings: `<NA>` for an inseparable pair."""
         scores = self._pairs.select(self._score_columns).to_pandas()
@@ -164,19 +187,29 @@ class Changeable(Tabulated):
         return replace(self, _pairs=kept, _selected_from=self._selected_from or len(self._pairs))
 
     def summary(self, by: str | None = "group") -> pd.DataFrame:
-        """A row for each group. `median_layer` is `<NA>` where fewer than half of its pairs separate."""
+        """A row for each group. `median_layer` is `<NA>` where fewer than half of its pairs separate.
+
+        Under a cosine, pairs whose ends differ count only in `pairs` and `ends_differ`.
+        """
         end = self.n_layers
         layers = self._frame["branch_layer"].fillna(end).astype(int)
-        frame = self._frame.assign(layer=layers, separated=layers < end, group=groups.group_names(self._frame, by))
+        counted = {
+            "layer": layers,
+            "separated": (layers < end).astype(int),
+            "distance_from_end": self._frame["distance_from_end"],
+        }
+        frame = self._frame.assign(**{name: column.where(self._counted) for name, column in counted.items()})
+        frame["group"] = groups.group_names(self._frame, by)
         each = frame.groupby("group", sort=False)
+        medians = each["layer"].quantile(0.5, "lower").fillna(end)
         return pd.DataFrame(
             {
                 "pairs": each.size(),
-                "separated": each["separated"].sum(),
-                "median_layer": layer_column([layer_of(int(at), end) for at in each["layer"].quantile(0.5, "lower")]),
+                "separated": each["separated"].sum().astype(int),
+                "median_layer": layer_column([layer_of(int(at), end) for at in medians]),
                 "median_distance": each["distance_from_end"].median(),
                 "ends_differ": each["ends_differ"].sum(),
-                "share_separated": each["separated"].mean(),
+                "share_separated": each["separated"].mean().astype("Float64"),
             }
         ).reset_index()
 
@@ -203,7 +236,7 @@ class Noted(Changeable):
     @property
     def notes(self) -> list[str]:
         chosen = f" selected from {self._selected_from:,}" if self._selected_from else ""
-        trivial = int(self._frame["ends_differ"].sum()) if self.scoring.at == "last" else 0
+        trivial = int(self._frame["ends_differ"][self._counted].sum()) if self.scoring.at == "last" else 0
         quoted = groups.quoted_names([*self._frame["group"].unique()[: groups.MAX_GROUPS], *self.unusable_groups])
         read = self._manifest.request.input
         caveats = [
@@ -212,6 +245,7 @@ class Noted(Changeable):
             (len(self.skipped), f"{plural(len(self.skipped), 'unusable row')} left out."),
             (len(self.unusable_groups), lost_groups([quoted[name] for name in self.unusable_groups] or [""])),
             (trivial, f"In {plural(trivial, 'pair')} the texts end in different tokens, so they differ from layer 0."),
+            (bool(self._left_out), self._left_out),
             (bool(self._invisible), str(self._invisible)),
         ]
         recorded = ["branch_layer", *filter(self._manifest.stored, self.scoring.dtypes)]
@@ -227,12 +261,14 @@ class Analysed(Noted):
         return None if by == "group" and self._frame["group"].nunique() > groups.MAX_GROUPS else by
 
     def _sample(self, by: str | None, cluster: str | None) -> groups.Sample:
-        sample = groups.take_sample(self._frame, self.n_layers, by, cluster, self.notes)
-        return replace(sample, unusable=self.unusable_groups if by == "group" else ())
+        if self._nothing_counts:
+            raise ValueError(self._left_out)
+        sample = groups.take_sample(self._frame[self._counted], self.n_layers, by, cluster, self.notes)
+        return replace(sample, unusable=self.unusable_groups if by == "group" else (), left_out=self._left_out)
 
     def survival(self, by: str | None = "group", *, cluster: str | None = None, seed: int = 0) -> groups.Survival:
         """The share of each group that is still unseparated, by layer. `by` and `cluster` name columns."""
-        return groups.survival(self._sample(by, cluster), seed)
+        return groups.survival(self._sample(by, cluster))
 
     def differences(self, by: str = "group", *, against: Any = None, cluster: str | None = None) -> groups.Differences:
         """How much earlier one group separates than another, at the same distance from the end."""
@@ -242,11 +278,13 @@ class Analysed(Noted):
         self, by: str | None = "group", *, share: float = 0.5, cluster: str | None = None, seed: int = 0
     ) -> groups.GroupTree:
         """Each group branches at the layer by which `share` of its pairs have separated."""
-        return groups.group_tree(self._sample(by, cluster), share, seed)
+        return groups.group_tree(self._sample(by, cluster), share)
 
     def finding(self, by: str | None = "group", *, cluster: str | None = None, seed: int = 0) -> Prose:
         """A few sentences: which groups separate earlier, by how much, and what cannot be told."""
-        return finding(self._sample(self._by(by), cluster), seed)
+        if self._nothing_counts:
+            return Prose(self._left_out)
+        return finding(self._sample(self._by(by), cluster))
 
 # %% ../../nbs/studies/result.ipynb #7ef44ea4
 class Compared(Analysed):
@@ -255,6 +293,10 @@ class Compared(Analysed):
         sample = self._sample(self._by(by), cluster)
         left_out = [
             (self._selected_from, f"They were selected from {plural(self._selected_from or 0, 'measured pair')}."),
+            (
+                len(sample.left_out),
+                f"We left out {plural(int((~self._counted).sum()), 'more pair')} whose last tokens differ.",
+            ),
             (len(self.skipped), f"We left out {plural(len(self.skipped), 'unusable row')} of the input."),
             (self.rows_left, f"The run is unfinished, with {plural(self.rows_left, 'row')} to go."),
         ]
@@ -265,7 +307,13 @@ class Compared(Analysed):
         """This study, a, against one of the same pairs on another model or checkpoint, b."""
         if not isinstance(other, Compared):
             raise TypeError(f"compare takes a Study, not {type(other).__name__}. Open a folder with Study.load.")
+        for study in (self, other):
+            if study._nothing_counts:
+                raise ValueError(study._left_out)
         ours, theirs = match_pairs(self._frame, other._frame)
+        matched = len(ours)
+        counted = self._counted.to_numpy()[ours] & other._counted.to_numpy()[theirs]
+        ours, theirs = ours[counted], theirs[counted]
         a = groups.take_sample(self._frame.iloc[ours], self.n_layers, by, cluster, [])
         b = groups.take_sample(other._frame.iloc[theirs], other.n_layers, None, None, [])
         notes = [f"{name}: {each.notes[0]}. {' '.join(each.notes[1:])}" for name, each in (("a", self), ("b", other))]
@@ -275,7 +323,7 @@ class Compared(Analysed):
                 f"Aligned on the block that wrote the difference: {'a' if self.scoring.lag else 'b'} is read before "
                 "each block, so 1 is taken off its layers, down to 0."
             )
-        if alone := len(self._pairs) + len(other._pairs) - 2 * len(ours):
+        if alone := len(self._pairs) + len(other._pairs) - 2 * matched:
             notes.append(f"Left out, because only one study has them: {plural(alone, 'pair')}.")
         return compare_samples(a, b, [*notes, *a.notes])
 
@@ -293,7 +341,11 @@ class Study(Compared, Result):
         """The summary and settings as plain data, ready for `json.dumps`."""
         counts = {"pairs": len(self._pairs), "unusable": len(self.skipped), "rows_left": self.rows_left}
         skipped = self.skipped.astype(object).where(self.skipped.notna(), None)
-        tables = {"groups": self.summary().to_dict("records"), "skipped": skipped.to_dict("records")}
+        summary = self.summary()
+        tables = {
+            "groups": summary.astype(object).where(summary.notna(), None).to_dict("records"),
+            "skipped": skipped.to_dict("records"),
+        }
         records = {"run": asdict(self.run), "provenance": vars(self.provenance)}
         lost = {"unusable_groups": list(self.unusable_groups)}
         return counts | tables | lost | vars(Scoring.of(self.scoring, self.k)) | records
@@ -304,10 +356,9 @@ class Study(Compared, Result):
     def report(self, path: PathLike, others: "Study | Iterable[Study]" = (), *, by: str = "group") -> Path:
         """Write one self-contained HTML file, with a comparison to each of `others`."""
         target, column = check_destination(path), self._by(by)
-        sections = (
-            _sections(self, column, [others] if isinstance(others, Study) else others) if len(self._pairs) else []
-        )
-        said = self.finding(column) if sections else "No pair has been measured."
+        others = [others] if isinstance(others, Study) else others
+        sections = _sections(self, column, others) if self._counted.any() else []
+        said = self.finding(column) if len(self._pairs) else "No pair has been measured."
         methods = self.methods(column) if sections else None
         foot = methods_markup(methods, method_settings(self.scoring), self.provenance, self.run)
         files = self._manifest.request.input.files
@@ -323,7 +374,7 @@ class Study(Compared, Result):
         return super().__repr__() + (f"\n\n{self.finding()!r}" if len(self._pairs) else "")
 
     def _repr_mimebundle_(self, **_: object) -> Any:
-        return super()._repr_mimebundle_() if len(self._pairs) else {"text/plain": repr(self)}
+        return super()._repr_mimebundle_() if self._counted.any() else {"text/plain": repr(self)}
 
 # %% ../../nbs/studies/result.ipynb #77bf1584
 def _sections(study: Study, by: str | None, others: Iterable[Study]) -> list[Section]:

@@ -1,5 +1,6 @@
 """Every number of a circuit check against whole passes on plain `transformers`."""
 
+import json
 import re
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ import tiny
 import torch
 from explained import assert_explained
 from pictures import assert_legible, by_gid
+from plain_intervals import ratio_interval
 
 import mindcraft_tl as mc
 from mindcraft_tl.circuits.parts import Component, random_set
@@ -149,10 +151,11 @@ def test_the_three_shares_their_intervals_and_random_sets(load_tiny, tiny_folder
     table = plain.table(PARTS, answers)
     np.testing.assert_allclose([check.enough, check.needed, check.alone], shares(table), atol=1e-3)
     assert check.effect == pytest.approx(table[:, 0].mean(), abs=1e-3) and np.ptp(shares(table)) > 0.01
-    counts = np.random.RandomState(3).multinomial(3, [1 / 3] * 3, 2_000)
-    ends = np.quantile(shares(counts[..., None] * table), [0.025, 0.975], axis=0).T
-    np.testing.assert_allclose([check.interval(measure) for measure in MEASURES], ends, atol=1e-3, rtol=1e-3)
-    drawn = [part.written for part in random_set(check.record.ranked, 4, range(4), "3 0")]
+    ends = [ratio_interval(amounts, table[:, 0]) for amounts in table.T[1:]]
+    np.testing.assert_allclose([check.interval(measure) for measure in MEASURES], ends, atol=1e-2, rtol=1e-2)
+    assert check.baseline == pytest.approx(shares(plain.table([], answers))[2], abs=1e-3)
+    given = [Component(layer, None if head == "mlp" else head, *word) for layer, head, *word in PARTS]
+    drawn = [part.written for part in random_set(given, 4, range(4), "3 0")]
     np.testing.assert_allclose(
         [check.random[each][0] for each in MEASURES], shares(plain.table(drawn, answers)), atol=1e-3
     )
@@ -185,7 +188,8 @@ def test_a_flows_curves_and_smallest_set(model, tiny_folder, components):
     expected = {size: shares(plain.table(ranked[:size], None, TEXTS[1:2], OTHERS[1:2])) for size in sizes}
     np.testing.assert_allclose(curves, [expected[size] for size in curves.index], atol=1e-3)
     assert check.smallest == next((size for size, found in expected.items() if found[0] >= 0.9), None)
-    assert check.parts == ranked[: check.smallest or 12] and check.enough == curves.loc[len(check.parts), "enough"]
+    places = [(layer, head, *(row.place for row in word)) for layer, head, *word in ranked]
+    assert check.parts == places[: check.smallest or 12] and check.enough == curves.loc[len(check.parts), "enough"]
     assert "flow's own" not in check.summary() + repr(check)
 
 
@@ -232,6 +236,44 @@ def test_words_by_name_and_role_on_prompts_of_any_template(llama):
     assert enough(named, texts, "cat/dog") == pytest.approx(mean, abs=1e-4)
     with pytest.raises(ValueError, match="do not share a template"):
         enough([(0, 1, 1)], texts, "cat/dog")
+
+
+def test_a_part_means_the_same_place_in_another_wording(gpt2):
+    swap, answers = "Tom/Ann[1]", (" Ann", " Tom")
+    flow = mc.concept_flow(gpt2, "Ann met Tom. Tom gave it to", swap, answers, "words", layers=[7, 8])
+    chosen = mc.circuit_check(gpt2, flow, max_parts=4, mlps=False, n_random=0)
+    other = "When Ann and Tom went to the old farm, Tom gave a pear to"
+    right = mc.circuit_check(gpt2, [(*part[:2], -1) for part in chosen.parts], other, swap, answers, n_random=0)
+    heads = [part for part in flow.parts() if part[1] != "mlp"][: len(chosen.parts)]
+    numbered = mc.circuit_check(gpt2, [tuple(map(int, part)) for part in heads], flow.pairs[0].text, swap, n_random=0)
+    for parts in (json.loads(json.dumps(chosen.parts)), heads, numbered.parts):
+        assert mc.circuit_check(gpt2, parts, other, swap, answers, n_random=0).enough == right.enough > 0.5
+
+
+def test_a_word_in_the_middle_fits_or_is_refused(llama):
+    def check(parts, text):
+        return mc.circuit_check(llama, parts, text, "cat/dog", n_random=0)
+
+    parts = check([(1, 2, 2)], "a cat sat on it?").parts
+    assert parts == [(1, 2, "words after, 1 of 3: sat")]
+    for text, word in (("so my cat sat down?", "sat"), ("the big cat ran at me!", "ran")):
+        assert check(parts, text).enough == check([(1, 2, word)], text).enough
+    for text in ("a cat then sat down?", "a cat ran?"):
+        with pytest.raises(ValueError, match="does not fit these prompts"):
+            check(parts, text)
+
+
+def test_parts_by_name_and_what_no_heads_keep(llama):
+    names = ["0.1", ("a1.h2", "last token"), "m1", "MLP 2"]
+    check = mc.circuit_check(llama, names, TEXTS * 2, OTHERS * 2, n_random=0)
+    assert check.parts == [(0, 1), (1, 2, "last token"), (1, "mlp"), (2, "mlp")]
+    once = mc.circuit_check(llama, check.parts, TEXTS, OTHERS, n_random=0)
+    assert check.interval("enough") == pytest.approx(once.interval("enough"), abs=1e-3)
+    ends = mc.circuit_check(llama, ["3.0"], "it is a cat", "it is a dog", n_random=0)  # which need no head
+    assert ends.baseline > 0.2 and "“alone” shows nothing here" in ends.summary()
+    assert by_gid(ends.plot(), "baseline")[0].get_xdata()[0] == ends.baseline == ends.table().baseline[2]
+    every = mc.circuit_check(llama, list(np.ndindex(4, 4)), TEXTS[0], OTHERS[0], n_random=0)
+    assert "With no head at all" in every.summary() and "shows nothing" not in every.summary()
 
 
 def test_a_prompt_is_never_its_own_mean(llama):
@@ -291,7 +333,7 @@ def test_bad_input(llama, tiny_folder):
         ({"texts": TEXTS * 3_000, "counterfactuals": OTHERS * 3_000, "n_random": 99}, ValueError, "of the pairs"),
         ({"max_work": 1_000}, ValueError, "limit is 1,000"),
         ({"parts": mc.concept_flow(llama, TEXTS[0], OTHERS[0])}, ValueError, "components=True"),
-        ({"parts": flow, "texts": "my big cat sat on?", "counterfactuals": "cat/dog"}, ValueError, "flow's template"),
+        ({"parts": flow, "texts": "my cat then sat on?", "counterfactuals": "cat/dog"}, ValueError, "does not fit"),
         ({"parts": flow, "model": other}, ValueError, r"pass flow\.parts\(\)"),
     ]:
         with pytest.raises(error, match=message):

@@ -106,6 +106,8 @@ def test_verdicts_follow_the_trees_built_again(model, options):
         by_setting, by_context = ([each.branch_layers[pair] for each in trees] for trees in (settings, contexts))
         if pair == "she/it":
             expected = "trivial"
+        elif "answers" in options and tree.effects[pair] < 0:
+            expected = "reversed"
         elif not all(near(own, layer) for layer in [*by_setting, rounded]):
             expected = "fragile"
         elif not all(near(own, layer) for layer in by_context):

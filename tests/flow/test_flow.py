@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ import torch
 from explained import assert_explained
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from pictures import assert_legible
+from plain_intervals import jackknife_interval, ratio_interval
 
 import mindcraft_tl as mc
 from mindcraft_tl.flow.alignment import align
@@ -180,15 +182,10 @@ def test_a_list_gives_the_mean_by_effect(llama, mean, monkeypatch):
 
 def test_intervals_against_scipy(mean):
     effect, share = mean.each["effects"].numpy(), mean.each["shares"][:, -1, 1].numpy()
-    statistics = {
-        "shares": lambda e, s, axis: (e * s).sum(axis) / e.sum(axis),
-        "effect": lambda e, s, axis: e.mean(axis),
-    }
-    found = {"shares": [end[-1, 1] for end in mean.interval()], "effect": mean.interval("effect")}
-    for name, statistic in statistics.items():
-        options = {"paired": True, "method": "percentile", "random_state": 0}
-        low, high = stats.bootstrap((effect, share), statistic, **options).confidence_interval
-        np.testing.assert_allclose(found[name], (low, high), atol=0.08 * (high - low))
+    found = {"shares": [end[-1, 1] for end in mean.interval()]}
+    assert found["shares"] == pytest.approx(ratio_interval(effect * share, effect), abs=1e-5)
+    logarithms = jackknife_interval(lambda rows: np.log(rows.mean()), effect, effect)
+    assert mean.interval("effect") == pytest.approx(np.exp(logarithms))
     cell = mean.to_frame().set_index(["row", "layer"]).loc[3, 1]
     assert [cell.low, cell.share, cell.high] == [found["shares"][0], mean.shares[3, 1], found["shares"][1]]
     first, (layer, head) = mean.component_frame().dropna().iloc[0], mean.top_heads(1)[0]
@@ -239,7 +236,9 @@ def test_a_saved_flow_is_the_same(llama, mean, tmp_path):
 def test_version_1_opens_and_says_what_it_left_out(tmp_path):
     flow = mc.ConceptFlow.load(SAMPLE)
     assert (len(flow.pairs), flow.leaves, flow.arrives, flow.top_heads(1)) == (3, 7, 8, [(7, 9)])
-    assert flow.interval("effect") == pytest.approx((4.86, 7.35), abs=0.01)
+    effects = flow.each["effects"].numpy()
+    assert flow.effect == pytest.approx(6.0, abs=0.01)
+    assert flow.interval("effect") == pytest.approx(jackknife_interval(np.mean, effects, effects))
     assert flow.predicted[0] and flow.pairs[0].predictions[1][0].text == " Tom" and flow.word_heads is None
     flow.save(tmp_path / "again.mcflow")
     for each in (flow, flow[1], mc.ConceptFlow.load(tmp_path / "again.mcflow")):
@@ -328,3 +327,25 @@ def test_a_long_list_is_refused_without_being_read_through(llama, monkeypatch):
 def test_one_long_prompt_in_the_sample_does_not_refuse_a_list(llama):
     flow = mc.concept_flow(llama, ["a" + " b" * 100, *["a b"] * 100], "a/c", rows="roles", max_work=21_000)
     assert len(flow.pairs) == 101
+
+
+def test_repeated_pairs_count_once(tiny_folder):
+    model, texts = mc.load(tiny_folder("llama")), ["a cat sat", "my cat ran", "no cat ate"]
+    once, often = (mc.concept_flow(model, each, "cat/dog") for each in (texts, [*texts * 5, texts[0]]))
+    assert len(often.pairs) == 16 and "Over 3 pairs" in often.summary() and "leaves out 13" in often.summary()
+    assert (often.effect, *often.interval("effect")) == pytest.approx((once.effect, *once.interval("effect")), 1e-3)
+    torch.testing.assert_close((often.shares, *often.interval()), (once.shares, *once.interval()), atol=2e-3, rtol=0)
+    same = mc.concept_flow(model, texts[:1] * 10, "cat/dog")
+    assert same.interval()[0].isnan().all() and same.interval("arrives") == (0, None)
+    assert "95%" not in same.summary() and "no intervals" in same.summary() and same.plot()
+    assert json.dumps(same.to_dict(), allow_nan=False)
+
+
+def test_no_part_is_named_before_a_larger_one():
+    flow = mc.ConceptFlow.load(SAMPLE)[0]
+    heads, mlps = torch.zeros(1, 12, 12), torch.zeros(1, 12)
+    heads[0, 8, :5], heads[0, 10, :3] = torch.tensor([0.5, 0.4, 0.3, 0.2, 0.11]), torch.tensor([-0.4, -0.3, -0.15])
+    mlps[0, 9] = 0.06
+    planted = replace(flow, each=flow.each | {"heads": heads, "mlps": mlps})
+    assert "8.4 (+0.11)" in planted.summary() and "10.2 (−0.15)" in planted.summary()
+    assert "MLP 9" not in planted.summary() and {"8.4", "10.2"} <= set(assert_legible(planted.plot()))

@@ -1,5 +1,7 @@
 """Ablation and patching against the same edits on plain `transformers`."""
 
+from functools import partial
+
 import numpy as np
 import plain_heads
 import pytest
@@ -34,7 +36,7 @@ def test_ablation(load_tiny, tiny_folder, name):
     tokens = torch.cat([model.to_tokens(text) for text in (TEXT, TEXT[::-1])])
     bare = log_probs(model, tokens, [])  # on 3.9, a Bridge's first pass installs hooks of its own
     before = state(model)
-    hooks = mc.ablate_heads(model, HEADS, REFERENCE)
+    hooks = mc.ablate_heads(model, HEADS, REFERENCE, mean="overall")
     means = torch.cat([plain_heads.run(hf, model.to_tokens(text))[1][:, 0, 1:] for text in REFERENCE], 1).mean(1)
     expected = plain_heads.run(hf, tokens, editing(slice(1, None), means))[0]
     np.testing.assert_allclose(log_probs(model, tokens, hooks), expected, atol=2e-5)
@@ -54,15 +56,14 @@ def test_a_reference_that_lines_up_gives_its_mean_at_each_word(load_tiny, tiny_f
     expected = plain_heads.run(hf, tokens, editing(slice(None), by_word))[0]
     flat = plain_heads.run(hf, torch.cat([tokens, stranger]), editing(slice(1, None), overall))[0]
     hooks = mc.ablate_heads(model, HEADS, list(z))
-    found = log_probs(model, torch.cat([tokens, stranger]), hooks)
-    np.testing.assert_allclose(found, torch.cat([expected, flat[1:]]), atol=2e-5)
-    assert hooks.used == {"word": 1, "overall": 1} and not np.allclose(expected, flat[:1], atol=1e-2)
+    np.testing.assert_allclose(log_probs(model, tokens, hooks), expected, atol=2e-5)
+    assert hooks.used == {"word": 1, "overall": 0} and not np.allclose(expected, flat[:1], atol=1e-2)
     assert "1 prompt had the mean at each word, over 3 reference prompts" in repr(hooks)
     as_before = mc.ablate_heads(model, HEADS, list(z), mean="overall")
     np.testing.assert_allclose(log_probs(model, tokens, as_before), flat[:1], atol=2e-5)
     assert "1 prompt had one mean for all positions" in repr(as_before)
     with pytest.raises(ValueError, match="No reference prompt lines up"):
-        log_probs(model, stranger, mc.ablate_heads(model, HEADS, LINED_UP, mean="word"))
+        log_probs(model, torch.cat([tokens, stranger]), hooks)
 
 
 def test_words_of_other_lengths_line_up_at_their_ends_in_a_padded_batch(model, llama_hf):
@@ -93,10 +94,9 @@ def test_generated_tokens_get_the_overall_mean_with_or_without_a_cache(model, ll
 def test_a_reference_too_large_to_keep_says_so(tiny_folder, monkeypatch):
     model = mc.load(tiny_folder("llama"), device="cpu")
     monkeypatch.setattr("mindcraft_tl.heads.reference.MAX_KEPT", 100)
-    with pytest.warns(UserWarning, match="too large"):
-        assert "one for all positions but the first" in repr(mc.ablate_heads(model, HEADS, LINED_UP))
+    assert "one for all positions but the first" in repr(mc.ablate_heads(model, HEADS, LINED_UP, mean="overall"))
     with pytest.raises(ValueError, match="too large"):
-        mc.ablate_heads(model, HEADS, LINED_UP, mean="word")
+        mc.ablate_heads(model, HEADS, LINED_UP)
 
 
 @pytest.mark.parametrize(("source_at", "target_at"), [(-1, None), (2, -3), ([1, -1], [7, 4])])
@@ -122,7 +122,7 @@ def test_generating_with_or_without_a_cache_equals_one_pass_over_the_result(eith
     model = either_order
     tokens, options = model.to_tokens(TEXT), {"do_sample": False, "stop_at_eos": False, "verbose": False}
     heads = list(np.ndindex(4, 4))
-    ablation = mc.ablate_heads(model, heads, REFERENCE)
+    ablation = mc.ablate_heads(model, heads, REFERENCE, mean="overall")
     patch = [mc.patch_heads(model, heads, REFERENCE[1], [3, 9], [at, 5]) for at in (-1, tokens.shape[1] - 1)]
     for generating, whole in ((ablation, ablation), patch):
         steps = []
@@ -139,7 +139,7 @@ def test_generating_with_or_without_a_cache_equals_one_pass_over_the_result(eith
 
 def test_ablation_spares_the_first_real_token_under_left_padding(either_order):
     model = either_order
-    tokens, hooks = model.to_tokens(TEXT), mc.ablate_heads(model, HEADS, REFERENCE)
+    tokens, hooks = model.to_tokens(TEXT), mc.ablate_heads(model, HEADS, REFERENCE, mean="overall")
     padded = torch.cat([torch.ones(1, 3, dtype=torch.long), tokens], 1)
     found = log_probs(model, padded, hooks, attention_mask=(padded != 1).long())[:, 3:]
     np.testing.assert_allclose(found, log_probs(model, tokens, hooks), atol=1e-4)
@@ -147,7 +147,7 @@ def test_ablation_spares_the_first_real_token_under_left_padding(either_order):
 
 def test_hooks_that_read_the_mask_leave_nothing_on_either_model(tiny_folder):
     model, other = (mc.load(tiny_folder("gptj"), device="cpu") for _ in range(2))
-    hooks, attention = mc.ablate_heads(model, HEADS, REFERENCE), model.blocks[0].attn.original_component
+    hooks, attention = mc.ablate_heads(model, HEADS, REFERENCE, mean="overall"), model.blocks[0].attn.original_component
     log_probs(model, TEXT, hooks)
     with pytest.raises(ValueError, match="made for another model"):
         log_probs(other, TEXT, hooks)
@@ -156,17 +156,18 @@ def test_hooks_that_read_the_mask_leave_nothing_on_either_model(tiny_folder):
 
 def test_conversations_and_padded_rows_are_the_prompts_they_hold(model):
     chat, typed = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "kite"}], "<s>[Hi][kite]>"
+    overall = partial(mc.ablate_heads, mean="overall")
     for make, given, same in [
-        (mc.ablate_heads, chat, typed),
+        (overall, chat, typed),
         (mc.ablate_heads, [chat, TEXT], [typed, TEXT]),
-        (mc.ablate_heads, model.to_tokens(REFERENCE), REFERENCE),
+        (overall, model.to_tokens(REFERENCE), REFERENCE),
         (mc.patch_heads, chat, typed),
     ]:
         assert log_probs(model, TEXT, make(model, HEADS, given)).equal(log_probs(model, TEXT, make(model, HEADS, same)))
 
 
 def test_a_tree_takes_the_hooks(model):
-    hooks = mc.ablate_heads(model, [(0, head) for head in range(4)], REFERENCE)
+    hooks = mc.ablate_heads(model, [(0, head) for head in range(4)], REFERENCE, mean="overall")
     bare, ablated = (mc.concept_tree(model, TEXT, "red/big", "raw", fwd_hooks=each).scores for each in ([], hooks))
     assert bare[0, 1] < 0.999 and ablated[0, 1] == pytest.approx(1)  # nothing reaches the last token through layer 0
 
@@ -187,3 +188,49 @@ def test_bad_input(model):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_heads_may_be_given_by_name(model):
+    named, numbered = (mc.patch_heads(model, heads, TEXT) for heads in (["2.3", "a0.h1", "L2H0"], HEADS))
+    assert log_probs(model, "abc", named).equal(log_probs(model, "abc", numbered))
+    for heads, message in (
+        ([2.3], "neither"),
+        (["m0"], "whole number"),
+        (["2-3"], "names no head"),
+        (["2.30"], "no head"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            mc.patch_heads(model, heads, TEXT)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("pos", [-1, 2, [1, -2], slice(2, None), slice(-3, -1)])
+def test_positions_count_in_each_prompt_of_a_padded_batch(model, side, pos):
+    direction, texts = mc.concept_direction(model, ["so sad"], ["so glad"]), ["a cat", "one much longer text", "a hen!"]
+    hooks = [direction.add(after_block=1, strength=3, pos=pos)]
+    if not isinstance(pos, slice):
+        hooks += mc.patch_heads(model, HEADS, REFERENCE[1], pos, pos)
+    model.tokenizer.padding_side = side
+    tokens = model.to_tokens(texts)
+    masked = log_probs(model, tokens, hooks, attention_mask=(tokens != model.tokenizer.pad_token_id).long())
+    for batch in (
+        log_probs(model, texts, hooks),
+        masked,
+        *([log_probs(model, tokens, hooks)] if side == "right" else []),
+    ):
+        for text, row in zip(texts, batch, strict=True):
+            (alone,) = log_probs(model, text, hooks)
+            np.testing.assert_allclose(row[: len(alone)] if side == "right" else row[-len(alone) :], alone, atol=1e-4)
+
+
+def test_padding_that_is_the_end_of_text_token(gpt2):
+    hook = mc.concept_direction(gpt2, ["It was awful"], ["It was lovely"]).add(after_block=8, strength=2)
+    for texts in (["The hotel was", "I must say that the old hotel was"], ["a b<|endoftext|>", "c d<|endoftext|>"]):
+        (alone,) = log_probs(gpt2, texts[0], [hook])
+        np.testing.assert_allclose(log_probs(gpt2, texts, [hook])[0, : len(alone)], alone, atol=2e-3)
+
+
+@pytest.mark.parametrize("mask", [[0, 0, 1], torch.tensor([False, True]), torch.tensor([[0, 1], [1, 0]])])
+def test_a_mask_is_no_list_of_positions(model, mask):
+    with pytest.raises(ValueError, match="looks like a mask"):
+        mc.concept_direction(model, ["so sad"], ["so glad"]).add(1, pos=mask)

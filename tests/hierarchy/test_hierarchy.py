@@ -12,8 +12,8 @@ import tiny
 import torch
 from explained import assert_explained
 from plain_cuts import cut_logits
+from plain_intervals import ratio_interval
 from planted_words import FRAMES, TAXONOMY, reading_model
-from scipy import stats
 from scipy.cluster.hierarchy import linkage
 
 import mindcraft_tl as mc
@@ -85,17 +85,12 @@ class Plain:
         assert parting.span == (np.argmax(shares > 0.25), np.argmax(shares > 0.75))
         assert parting.depth == pytest.approx((1 - shares).sum(), abs=2e-3)
 
-        count = len(effects)
-        rests = np.array([np.delete(effects, context, 0).sum(0) for context in range(count)])
-        pseudo = count * shares - (count - 1) * rests / rests[:, -1:]
-        freedom = (count - 1) / (1 + stats.variation(effects[:, -1]) ** 2)
-        reach, depth_reach = (stats.t.ppf(0.975, freedom) * stats.sem(each) for each in (pseudo, pseudo.sum(1)))
-        np.testing.assert_allclose(parting.shares_interval, [shares - reach, shares + reach], atol=1e-2)
-        assert np.subtract(parting.depth_interval, parting.depth) == pytest.approx(
-            [-depth_reach, depth_reach], abs=0.02
-        )
-        assert parting.interval == (np.argmax(shares + reach > level), np.argmax(shares - reach > level))
-        assert parting.span_interval[1] == (np.argmax(shares + reach > 0.75), np.argmax(shares - reach > 0.75))
+        low, high = np.transpose([ratio_interval(at_layer, effects[:, -1]) for at_layer in effects.T])
+        np.testing.assert_allclose(parting.shares_interval, [low, high], atol=2e-2)
+        depths = ratio_interval((effects[:, -1:] - effects).sum(1), effects[:, -1])
+        assert parting.depth_interval == pytest.approx(depths, abs=0.04)
+        assert parting.interval == (np.argmax(high > level), np.argmax(low > level))
+        assert parting.span_interval[1] == (np.argmax(high > 0.75), np.argmax(low > 0.75))
 
 
 @pytest.fixture(scope="module")
@@ -267,9 +262,10 @@ def test_scores_are_pooled_by_their_mean_layer_and_take_a_new_tau(llama, tmp_pat
     assert rescored.split_layers != pooled.split_layers == rescored.rescore(tau=None).split_layers
 
     sides = ["cat", "dog"], ["tax", "$1"]
-    for context, alone in enumerate(each):
-        drawn = pooled.between(*sides).drawn_layers[pooled.measurement.weights[1:, context] == 1]
-        assert set(drawn) == {rank(alone.between(*sides).layer)}
+    assert pooled.between(*sides).interval is None  # three contexts are too few
+    more = mc.concept_hierarchy(llama, [*SHORT, "my {} is", "no {} can"], WORDS, "paper", k=5)
+    for split in more.splits:
+        assert rank(split.interval[0]) <= rank(split.layer) <= rank(split.interval[1])
 
     monkeypatch.setattr(branching, "KEPT", 100)
     large = mc.concept_hierarchy(llama, SHORT, WORDS, "paper", k=5)

@@ -97,7 +97,7 @@ def test_version_1_opens_with_its_numbers_and_names_its_measure(gpt2):
 
     paper = mc.ConceptHierarchy.load(FILES / "hierarchy-v1-paper.mchier")
     assert paper.to_newick() == "(elm:3,emu:3,(cat:2,oak:2):1,(dog:2,spruce:2):1):1;"
-    assert [split.interval for split in paper.splits] == [(1, 1), (1, 1), (1, 2), (1, 3), (1, 3)]
+    assert len(paper.contexts) < 4 and {split.interval for split in paper.splits} == {None}
 
 
 def test_version_2_opens():

@@ -282,9 +282,9 @@ def test_the_call_and_the_command_take_the_options(saved, tiny_folder, capsys):
     columns = {"word": "name", "category": ["realm", "kind"]}
     found = mc.concept_hierarchy(mc.load(tiny_folder("llama")), "a {}.", path, columns=columns, encoding="cp1252")
     assert "Read 3 words from `Name`, in 2 categories from `Realm` and `Kind`." in found.notes
-    options = "--word-column name --category-column realm --category-column kind --encoding cp1252 --json".split()
+    options = "--word-column name --category-column realm --category-column kind --encoding cp1252 --json"
     with pytest.raises(SystemExit, match="0"):
-        main(["hierarchy", str(path), "--template", "a {}.", "--model", str(tiny_folder("llama")), *options])
+        main(["hierarchy", str(path), "--template", "a {}.", "--model", str(tiny_folder("llama")), *options.split()])
     assert json.loads(capsys.readouterr().out)["categories"]["café"] == ["made", "place"]
 
 

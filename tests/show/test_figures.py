@@ -245,8 +245,8 @@ def test_many_groups_with_long_names():
     sample = simulated.draw(np.random.default_rng(0), [(3 if n == 4 else 12, 2 + n % 9) for n in range(25)])
     names = [f"questions about the history of science, asked politely, kind {group[1:]}" for group in sample.groups]
     sample, numbers = replace(sample, groups=np.array(names, dtype=object)), set(map(str, range(25)))
-    curves = survival(sample, 0)
-    for figure in (panels := curves.plot(), group_tree(sample, 0.5, 0).plot()):
+    curves = survival(sample)
+    for figure in (panels := curves.plot(), group_tree(sample, 0.5).plot()):
         assert set(re.findall(r"kind\s(\d+)\s\(", "|".join(assert_legible(figure)))) == numbers
     for axes, (_, group) in zip(panels.axes, curves.to_frame().groupby("group", sort=False), strict=True):
         (line,) = axes.lines

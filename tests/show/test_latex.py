@@ -131,7 +131,7 @@ def test_a_missing_layer_is_a_word_and_a_dash_has_its_reason(results):
     shares = causal.measurement.shares * float("nan")
     assert "no effect" in replace(causal, measurement=replace(causal.measurement, shares=shares)).to_latex()
     assert "% A dash under solved: no answers were given." in causal.to_latex()
-    groups = group_tree(simulated.draw(np.random.default_rng(0), [(3, 2), (40, 30)]), 0.5, 0)
+    groups = group_tree(simulated.draw(np.random.default_rng(0), [(3, 2), (40, 30)]), 0.5)
     few, late = groups.to_latex().splitlines()[-4:-2]
     assert few.count("textendash") == 2 and late.count("not reached") == 3
 

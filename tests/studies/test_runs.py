@@ -84,7 +84,7 @@ def test_no_row_vanishes(llama, tmp_path):
     study = mc.study(llama, rows, tmp_path)
     assert list(study.skipped.row) == [2, 4] and "context window" in study.skipped.reason[0]
     assert pd.read_parquet(tmp_path)[["ends_differ", "input_branch_layer"]].values.tolist() == [[True, 7], [False, 9]]
-    assert "2 unusable rows" in repr(study) and "In 1 pair the texts end in different tokens" in repr(study)
+    assert "2 unusable rows" in repr(study) and "leave out 1 of 2 pairs" in study.finding()
     assert "no-break space" in repr(study)
 
 

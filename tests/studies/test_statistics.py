@@ -1,5 +1,6 @@
 """A study's statistics against other computations, and on simulated data."""
 
+import json
 import re
 from dataclasses import replace
 from html import escape
@@ -10,6 +11,7 @@ import pandas as pd
 import pytest
 import simulated
 import statsmodels.formula.api as smf
+from explained import assert_explained
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
@@ -34,13 +36,13 @@ def test_groups_that_differ_only_in_case_are_named():
 
 def test_shares_are_the_kaplan_meier_estimate_and_the_tree_its_median(rng):
     sample = simulated.draw(rng, [(41, 9), (60, 4), (30, 15)])
-    frame, medians = survival(sample, 0).to_frame(), {}
+    frame, medians = survival(sample).to_frame(), {}
     for name, rows in sample.by_group():
         layers = sample.layers[rows]
         curve = stats.ecdf(stats.CensoredData.right_censored(layers.clip(max=11), layers == 12)).sf.evaluate(range(12))
         np.testing.assert_allclose(frame.unseparated[frame.group == name], curve)
         medians[name] = next((layer for layer in range(12) if (layers <= layer).mean() >= 0.5), None)
-    tree = group_tree(sample, 0.5, 0)
+    tree = group_tree(sample, 0.5)
     assert tree.branch_layers == medians and list(tree.branch_layers) == ["g1", "g0", "g2"] and medians["g2"] is None
 
 
@@ -117,7 +119,7 @@ def test_the_finding_where_little_can_be_told(rng):
 
 
 def test_a_group_without_an_interval_looks_the_least_certain(rng):
-    tree = group_tree(simulated.draw(rng, [(3, 2), (60, 6)]), 0.5, 0)
+    tree = group_tree(simulated.draw(rng, [(3, 2), (60, 6)]), 0.5)
     small, large = tree.plot().axes[0].patches
     assert small.get_hatch() and small.get_width() > 12 > large.get_width() and "may be far off: 1 group" in repr(tree)
 
@@ -171,7 +173,7 @@ def test_what_cannot_be_estimated_says_why(rng):
     ]
     assert result.to_frame().p.isna().all() and "not tested" in result.plot().axes[0].texts[0].get_text()
     assert "no spread" in differences(replace(sample, layers=np.full(64, 12)), None).to_frame().problem[2]
-    assert "an interval: 1 group" in repr(survival(sample, 0))
+    assert "an interval: 1 group" in repr(survival(sample))
 
 
 def test_a_study_passes_its_columns_on(llama, tmp_path):  # noqa: F811
@@ -229,7 +231,7 @@ def test_two_groups_never_get_one_name(names, rng):
     sample = simulated.draw(rng, [(40, 3), (40, 8)])
     sample = replace(sample, groups=np.repeat(np.array(names, object), 40))
     said = re.search("“(.*)” separates [0-9.]+ layers earlier than “(.*?)”", finding(sample)).groups()
-    tree, found = group_tree(sample, 0.5, 0), differences(sample, None)
+    tree, found = group_tree(sample, 0.5), differences(sample, None)
     drawn = [label.get_text() for label in tree.plot().axes[0].get_yticklabels()]
     sides = found.plot().axes[0].get_yticklabels()[0].get_text().split("−")
     printed = [line.partition(" 40 ")[0] for line in repr(tree).splitlines()[1:3]]
@@ -248,3 +250,26 @@ def test_a_group_with_no_usable_row_is_named(llama, tmp_path):  # noqa: F811
         assert "No row of “verbs” could be used" in shown
     with pytest.raises(ValueError, match="No row of the group 'verbs'"):
         study.differences(against="verbs")
+
+
+def test_pairs_that_end_differently_are_left_out_of_a_cosines_estimates(tiny_folder, tmp_path):
+    model, words = mc.load(tiny_folder("llama")), "cat hen owl fox elk ram yak eel ant bee cod emu".split()
+    alike = [{"text": f"a {word} is", "counterfactual": "a dog is", "group": "alike"} for word in words]
+    differing = [
+        {"text": f"my {word}", "counterfactual": "my pig", "group": name}
+        for word in words
+        for name in ("alike", "ends")
+    ]
+    clean, mixed, lost = (
+        mc.study(model, rows, tmp_path / str(len(rows))) for rows in (alike, alike + differing, differing)
+    )
+    assert mixed.survival().to_frame().equals(clean.survival().to_frame())
+    assert mixed.compare(mixed).to_frame().pairs[0] == 12 and "24 more pairs" in mixed.methods()
+    assert "leave out 24 of 36 pairs, which is all of “ends”" in mixed.finding()
+    kept = ["separated", "median_layer", "share_separated"]
+    assert mixed.summary()[kept][:1].equals(clean.summary()[kept]) and list(mixed.summary().ends_differ) == [12, 12]
+    assert "half" not in repr(lost) and "24 of 24 pairs" in lost.report(tmp_path / "a.html").read_text()
+    assert json.dumps(lost.to_dict(), allow_nan=False)
+    assert_explained(mixed)
+    with pytest.raises(ValueError, match="ending="):
+        lost.tree()

@@ -21,7 +21,7 @@ from ..anatomy.sites import ATTENTION_IN, HEAD_OUT, PATTERN, TOKENS_IN, hook_nam
 from .forward import run_pass
 from .lock import take_turn
 from .passes import Pass
-from .positions import Window, callers, window_of
+from .positions import Window, running_call, window_of
 from .setup import Setup
 
 # %% ../../../nbs/model/engine/head_hooks.ipynb #389951b2
@@ -75,15 +75,6 @@ def _late_patterns(setup: Setup, prompt: Tokens, layers: list[int]) -> set[int]:
     fired = list(take_turn(setup.model, lambda: run_pass(setup, Pass([0], [prompt], [[(0, 0)]]), names)))
     return {n for n in layers if fired.index(hook_name(n, PATTERN)) > fired.index(hook_name(n, HEAD_OUT))}
 
-# %% ../../../nbs/model/engine/head_hooks.ipynb #c2bf9b3a
-def _tokens_of_call() -> Any:
-    for call in callers("forward", "generate"):
-        if call.f_globals["__name__"] == "transformer_lens.HookedTransformer":
-            tokens = call.f_locals.get("tokens" if call.f_code.co_name == "forward" else "input_tokens")
-            if tokens is not None:
-                return tokens
-    return None
-
 # %% ../../../nbs/model/engine/head_hooks.ipynb #98be5ce8
 def _whereabouts(window: Window, seen: Seen, tokens: Any) -> Whereabouts:
     batch, width, keys = seen.shape
@@ -102,7 +93,7 @@ def _layer_hooks(setup: Setup, layer: int, edit: HeadEdit, late: bool, tokens: C
     def change(z: Tensor, hook: object) -> Tensor:
         if not latest:
             raise ValueError(f"{first[0]} did not fire. Pass the whole list of hooks together.")
-        where = _whereabouts(window_of(change, z.shape[1]), latest.pop(), tokens(layer))
+        where = _whereabouts(window_of(change, *z.shape[:2]), latest.pop(), tokens(layer))
         return edit(z.reshape(*z.shape[:2], n_heads, -1).clone(), where).reshape(z.shape)
 
     first = _from_mask(setup, layer, note) if late else _from_pattern(layer, note)
@@ -115,7 +106,7 @@ def editing_heads(setup: Setup, prompt: Tokens, edits: Mapping[int, HeadEdit], w
     bridged = is_bridge(setup.model)
 
     def tokens(layer: int) -> Any:
-        return _tokens_of_call() if with_tokens and not bridged else noted.pop(layer, None)
+        return running_call()[0] if with_tokens and not bridged else noted.pop(layer, None)
 
     hooks = [hook for layer, edit in edits.items() for hook in _layer_hooks(setup, layer, edit, layer in late, tokens)]
     if with_tokens and bridged:

@@ -1,4 +1,4 @@
-"""Flows side by side, against the flows' own numbers and a plain bootstrap."""
+"""Flows side by side, against the flows' own numbers and a plain jackknife."""
 
 from dataclasses import replace
 
@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from explained import assert_explained
 from pictures import assert_legible
+from plain_intervals import jackknife_interval
 
 import mindcraft_tl as mc
-from mindcraft_tl.flow.means import resample
 
 TEXTS = [f"{name} cat is on" for name in ("A", "My", "No", "One")]
 SILENCE = ("blocks.0.attn.hook_z", lambda z, hook: z * 0)
@@ -33,21 +33,32 @@ def test_differences_are_those_of_the_flows_with_paired_intervals(flows):
     story = result.differences().set_index("quantity")
     assert story.in_a.tolist() == pytest.approx([a.effect, a.leaves, a.arrives])
     assert story.difference.tolist() == pytest.approx([b.effect - a.effect, b.leaves - a.leaves, b.arrives - a.arrives])
-    counts = resample(len(TEXTS), 0).numpy()
-    draws = counts @ (b.each["effects"] - a.each["effects"]).numpy() / len(TEXTS)
-    assert (story.low.effect, story.high.effect) == pytest.approx(np.percentile(draws, [2.5, 97.5]), rel=0.02)
+    (a_low, a_high), (b_low, b_high) = a.interval("arrives"), b.interval("arrives")
+    assert np.isnan(story.low.effect) and (story.low.arrives, story.high.arrives) == (b_low - a_high, b_high - a_low)
 
     cells = result.to_frame().query("condition == 'silenced'")
     np.testing.assert_allclose(cells.difference, (b.shares - a.shares).flatten(), atol=1e-6)
-    weights = [counts * each.each["effects"].numpy() for each in (a, b)]
-    means = [w @ each.each["shares"][:, -1, 1].numpy() / w.sum(1) for w, each in zip(weights, (a, b), strict=True)]
+    rows = np.transpose([column for each in (a, b) for column in (each.each["effects"], each.each["shares"][:, -1, 1])])
+
+    def change(some):
+        return np.average(some[:, 3], weights=some[:, 2]) - np.average(some[:, 1], weights=some[:, 0])
+
     (cell,) = cells[(cells.row == cells.row.max()) & (cells.layer == 1)].itertuples()
-    assert (cell.low, cell.high) == pytest.approx(np.percentile(means[1] - means[0], [2.5, 97.5]), abs=0.01)
+    assert (cell.low, cell.high) == pytest.approx(jackknife_interval(change, rows, np.hypot(*rows.T[::2])), abs=1e-4)
 
     parts = result.component_differences()
     assert parts.set_index("component").difference["0.1"] == pytest.approx(-float(a.heads[0, 1]), abs=1e-4)
     assert parts.component[0] in result.summary() and "95 % interval" in result.summary()
     assert_explained(result, parts)
+
+
+def test_effects_on_answers_have_a_paired_interval(llama):
+    a, b = (flow_of(llama, answers=(" x", " y"), fwd_hooks=hooks) for hooks in ([], [SILENCE]))
+    effect = mc.compare([a, b]).differences().iloc[0]
+    before, after = (each.each["effects"].numpy() for each in (a, b))
+    assert (effect.low, effect.high) == pytest.approx(
+        jackknife_interval(np.mean, after - before, np.hypot(before, after))
+    )
 
 
 def test_one_scale_and_one_paragraph(flows):

@@ -9,6 +9,7 @@ import tiny
 import torch
 from explained import assert_explained
 from pictures import assert_legible
+from plain_intervals import jackknife_interval
 from scipy import stats
 
 import mindcraft_tl as mc
@@ -47,7 +48,7 @@ def test_families_stand_on_relative_depth(tree, base):
     assert result.agreement().spearman[0] == pytest.approx(stats.spearmanr(*places)[0])
     (row,) = result.differences().itertuples()
     assert row.difference == pytest.approx(np.diff(places, axis=0).mean()) and "of the depth" in result.summary()
-    assert (row.low, row.high) == pytest.approx(tuple(stats.ttest_rel(*places[::-1]).confidence_interval()))
+    assert (row.low, row.high) == pytest.approx(jackknife_interval(np.mean, np.diff(places, axis=0)[0]))
     assert_legible(result.plot())
     assert_explained(result, result.agreement(), result.differences())
 
