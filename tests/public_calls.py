@@ -61,7 +61,7 @@ CALLS = {
     "scan": lambda model, _: mc.scan_heads(model, *TOKENS, TOKENS[0, :, 0], metric="logprob"),
     "lens": lambda model, _: mc.lens(model, HEADS).matrix,
     "lens tree": lambda model, _: mc.lens_tree(model, TEXT, PAIRS, {"own": mc.lens(model, HEADS)}).scores,
-    "ablation": lambda model, _: tree(model, fwd_hooks=mc.ablate_heads(model, HEADS, CONTEXTS)).scores,
+    "ablation": lambda model, _: tree(model, fwd_hooks=mc.ablate_heads(model, HEADS, CONTEXTS, mean="overall")).scores,
     "patching": lambda model, _: tree(model, fwd_hooks=mc.patch_heads(model, HEADS, "A source")).scores,
     "study": study,
     "causal tree": lambda model, _: mc.concept_tree(model, TEXT, PAIRS, "causal", answers=("at", "x")).scores,
@@ -78,7 +78,10 @@ CALLS = {
     "hierarchy": lambda model, _: frame(mc.concept_hierarchy(model, "a {}.", ["cat", "dog", "tax"])),
     "hooked hierarchy": lambda model, _: (
         mc.concept_hierarchy(
-            model, ["a {}.", "the {} is"], ["cat", "dog", "tax"], fwd_hooks=mc.ablate_heads(model, HEADS, CONTEXTS)
+            model,
+            ["a {}.", "the {} is"],
+            ["cat", "dog", "tax"],
+            fwd_hooks=mc.ablate_heads(model, HEADS, CONTEXTS, mean="overall"),
         ).distances
     ),
     "probe": lambda model, _: mc.probe_check(model, CONTEXTS, "cat/dog").accuracy,

@@ -88,6 +88,7 @@ FAMILIES = {  # in wide use, and read exactly
     "llama4": ("llama4_text", LLAMA4),
     "mixtral": ("mixtral", GROUPED | LOCAL_EXPERTS),
     "phi": ("phi", GROUPED),
+    "phimoe": ("phimoe", GROUPED | LOCAL_EXPERTS),
     "smollm3": ("smollm3", GROUPED),
     "opt": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 48}),
     "opt-350m": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 24, "do_layer_norm_before": False}),

@@ -18,6 +18,15 @@ def not_causal(name: str) -> ValueError:
     )
 
 # %% ../../../nbs/model/anatomy/families.ipynb #ad8edd54
+def _only_sees(config: Any) -> bool:
+    """Whether it is a model of images that writes no text, as CLIP is."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_MAPPING
+
+    writes = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    of_images = any(hasattr(config, setting) for setting in ("vision_config", "image_size", "num_channels"))
+    return of_images and not writes and type(config) in MODEL_MAPPING
+
+
 def is_causal_config(config: Any) -> bool:
     """Whether a Hugging Face configuration describes a decoder-only language model."""
     from transformer_lens.utilities.architectures import classify_model_config
@@ -26,6 +35,7 @@ def is_causal_config(config: Any) -> bool:
     return (
         classify_model_config(config) in ("causal_lm", "multimodal")
         and config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        and not _only_sees(config)
         and all(getattr(each, "is_causal", None) in (None, True) for each in (config, config.get_text_config()))
         and getattr(config.get_text_config(), "use_bidirectional_attention", None) in (None, False, "vision")
     )

@@ -15,7 +15,7 @@ from ...base.conversations import Prompt
 from ...base.pairs import Spans
 from ...base.tokens import Tokens
 from ...base.warning import warn
-from ..anatomy.architecture import attention_layers, dtype_of, hf_config
+from ..anatomy.architecture import attention_layers, hf_config
 from ..anatomy.hooks import modules_of
 from .layouts import PACKABLE
 from .outputs import Outputs
@@ -95,7 +95,7 @@ def _leaks(setup: Setup) -> bool:
         return False
     hidden = Cut((1,), range(setup.shape.n_layers))
     a, b = _outputs(plain, [Trial((2, token, 4, 5), cut=hidden) for token in (3, 6)]).rows.double()
-    return bool((a - b).norm() > (1e-4 if dtype_of(setup.model).itemsize > 2 else 0.02) * a.norm())
+    return bool((a - b).norm() > (1e-4 if setup.precision.itemsize > 2 else 0.02) * a.norm())
 
 
 def why_uncuttable(setup: Setup) -> str:

@@ -20,7 +20,6 @@ from torch import Tensor
 from ...base.answers import Foil, solved
 from ...base.pairs import PromptPair
 from ...base.tokens import Tokens
-from ..anatomy.architecture import dtype_of
 from ..anatomy.sites import RESID_OUT
 from .metrics import LogOdds, Metric, logit_sums
 from .questions import answer_tokens
@@ -38,7 +37,7 @@ ROUNDED_PRODUCTS = (0.2, 1.5e-3)
 
 
 def effect_floor(setup: Setup, answered: bool) -> float:
-    with_answers, without = ROUNDED_PRODUCTS if setup.rounded else ROUNDING[dtype_of(setup.model)]
+    with_answers, without = ROUNDED_PRODUCTS if setup.rounded else ROUNDING[setup.precision]
     return with_answers if answered else without
 
 # %% ../../../nbs/model/engine/effect.ipynb #2fac1a1c

@@ -18,7 +18,7 @@ from torch.nn import Module
 from ...base.conversations import Prompt
 from ...base.records import Batching, Bos, Chat, HookMark, Provenance, Run
 from ...base.tokens import Tokens
-from ..anatomy.architecture import Model, check_model, is_bridge, shape_of
+from ..anatomy.architecture import Model, check_model, is_bridge, precision_of, shape_of
 from ..anatomy.hooks import Hooks, check_hooks, has_global_hooks, hooked_modules, modules_of
 from ..anatomy.locks import lock_of
 from ..anatomy.sites import hook_name
@@ -36,6 +36,7 @@ class Setup(Prompter):
         check_model(model)
         super().__init__(model, prepend_bos, chat)
         self.shape = shape_of(model)
+        self.precision = precision_of(model)
         self.rounded = False
         with lock_of(model):  # or another call's hooks would pass for the user's
             self.points: Mapping[str, Any] = model.hook_dict

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..anatomy.architecture import check_vocabulary
+from ..anatomy.architecture import check_vocabulary, is_mistral_common
 from ..anatomy.families import check_family
 from .bridging import architecture_of, for_text
 from .sources import Source, first_line, unreadable
@@ -23,9 +23,11 @@ def read_config(source: Source) -> Any:
     from transformer_lens.utilities.hf_utils import autoconfig_with_remote_post_init_compat as auto_config
 
     try:
-        config = auto_config(source.name, output_attentions=True, **source.options)
+        config = auto_config(source.name, **source.options)
     except (OSError, ValueError) as error:
         raise unreadable(source, error) from error
+    config._attn_implementation = "eager"  # whatever the file names
+    config.output_attentions = True
     check_family(source.name, config)
     architecture_of(source.name, config)
     if not source.has(*WEIGHT_FILES):
@@ -38,9 +40,13 @@ def read_config(source: Source) -> Any:
 # %% ../../../nbs/model/load/checkpoints.ipynb #36320ff6
 def read_tokenizer(source: Source) -> Any:
     from transformer_lens.utilities.hf_utils import autotokenizer_with_special_token_compat as auto_tokenizer
+    from transformers import TokenizersBackend
 
     try:
         tokenizer = auto_tokenizer(source.name, **source.options)
+        if is_mistral_common(tokenizer):
+            ends = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
+            tokenizer = TokenizersBackend.from_pretrained(source.name, add_bos_token=True, **ends, **source.options)
     except (OSError, ValueError, TypeError, ImportError) as error:
         raise ValueError(
             f"Cannot read a tokenizer from {source.name!r}: {first_line(error)}. "

@@ -6,7 +6,7 @@
 __all__ = ['network_of', 'twin_of']
 
 # %% ../../../nbs/model/load/in_memory.ipynb #813ae34b
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
 from torch.nn import Parameter
@@ -36,6 +36,11 @@ def twin_of(network: Any) -> Any:
 
     plain = [weight for weight in network.parameters() if type(weight) is Parameter]
     shared: dict[int, Any] = {id(weight): Parameter(weight.detach(), weight.requires_grad) for weight in plain}
+    for weight in (weight for weight in network.parameters() if type(weight) is not Parameter):
+        shared[id(weight)] = weight
+        if (state := getattr(weight, "quant_state", None)) is not None:  # which the user's own next pass may change
+            own = shared[id(weight)] = copy(weight)
+            own.module, own.quant_state = None, shared.setdefault(id(state), copy(state))
     for module in network.modules():
         if (offloaded := getattr(getattr(module, "_hf_hook", None), "weights_map", None)) is not None:
             shared[id(offloaded)] = offloaded

@@ -15,7 +15,7 @@ import torch
 from ...base.progress import passing_bars
 from ...base.storage import PathLike
 from ..anatomy.adapters import adapter_names, check_in_memory
-from ..anatomy.architecture import Model
+from ..anatomy.architecture import Model, is_mistral_common
 from ..anatomy.families import check_family
 from .adapter_files import base_and_adapter, read_adapter
 from .bridging import wrap
@@ -41,6 +41,8 @@ from ..weights.provenance import public_name
 def _tokenizer(given: Any, default: Source) -> Any:
     from transformers import PreTrainedTokenizerBase
 
+    if is_mistral_common(given):
+        given = given.name_or_path or os.path.dirname(given._tokenizer_path)
     if isinstance(given, PreTrainedTokenizerBase):
         return given
     if isinstance(given, str | os.PathLike):

@@ -17,7 +17,7 @@ from torch.nn import Module
 from ...base.records import Provenance
 from ...base.warning import warn
 from ..anatomy.adapters import adapter_names
-from ..anatomy.architecture import Model, device_of, dtype_of, hf_config, is_bridge
+from ..anatomy.architecture import Model, device_of, hf_config, is_bridge, precision_of
 from ..text.tokenizer import bos_token
 from mindcraft_tl.model.weights.fingerprints import (
     code_fingerprint,
@@ -71,7 +71,7 @@ def provenance(model: Model, every_weight: bool = False, modules: Sequence[Modul
     return Provenance(
         model=public_name(str(model.cfg.model_name)),
         model_class=type(model).__name__,
-        dtype=str(dtype_of(model)).removeprefix("torch."),
+        dtype=str(precision_of(model)).removeprefix("torch."),
         processed_weights=has_processed_weights(model),
         versions=dict(_versions()),
         quantisation=quantization_method(hf_config(model)),

@@ -88,7 +88,7 @@ def test_refused_in_memory_and_in_a_users_own_bridge(name, tiny_folder):
 
 def test_a_family_that_transformer_lens_does_not_know(tmp_path):
     transformers.CTRLConfig().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="ctrl model, which this version of TransformerLens does not know"):
+    with pytest.raises(ValueError, match="ctrl model, which TransformerLens cannot wrap"):
         mc.load(tmp_path)
 
 

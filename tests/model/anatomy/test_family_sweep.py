@@ -128,7 +128,7 @@ def editing(targets, values):
 def test_interventions(with_heads):
     model, hf = with_heads
     z = plain_heads.run(hf, CLEAN)[1][:, 0]
-    ablation, patch = mc.ablate_heads(model, HEADS, CLEAN), mc.patch_heads(model, HEADS, CLEAN, 3, 5)
+    ablation, patch = mc.ablate_heads(model, HEADS, CLEAN, mean="overall"), mc.patch_heads(model, HEADS, CLEAN, 3, 5)
     for hooks, edit in ((ablation, editing(slice(1, None), z[:, 1:].mean(1))), (patch, editing(5, z[:, 3]))):
         found = model.run_with_hooks(CORRUPT, fwd_hooks=hooks, use_cache=False).log_softmax(-1)
         np.testing.assert_allclose(found, plain_heads.run(hf, CORRUPT, edit)[0], atol=1e-4)

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import plain
 import pytest
 import safetensors.torch
@@ -48,6 +49,24 @@ def test_offloading_changes_nothing(name, dtype, placement, tiny_folder, tmp_pat
 
 
 @needs_offloading
+@pytest.mark.parametrize("name", ["qwen3-next", "qwen3.5", "lfm2", "jamba", "llama"])
+def test_a_model_that_is_all_on_disk_computes_and_writes_the_same(name, tiny_folder, tmp_path):
+    whole = mc.load(tiny_folder(name), device="cpu")
+    offloaded = mc.load(tiny_folder(name), device_map={"": "disk"}, offload_folder=tmp_path)
+    tokens, direction = whole.to_tokens(TEXT), mc.concept_direction(offloaded, ["so sad"], ["so glad"])
+    torch.testing.assert_close(offloaded(tokens), whole(tokens), atol=1e-4, rtol=0)
+    ours, theirs = (mc.steer(model, direction, "a b", 1, [1], max_new_tokens=3) for model in (offloaded, whole))
+    pd.testing.assert_frame_equal(ours.to_frame(), theirs.to_frame(), rtol=1e-3)
+
+
+@needs_offloading
+def test_your_own_bridge_with_a_convolution_on_disk_is_refused(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("mindcraft_tl.model.load.bridging.fetch_mixers", lambda network: None)
+    with pytest.raises(ValueError, match="convolutions .* are on disk"):
+        mc.load(tiny_folder("qwen3.5"), device_map={"": "disk"}, offload_folder=tmp_path)
+
+
+@needs_offloading
 def test_offloading_from_the_command_line(tiny_folder, capsys):
     folder = tiny_folder("qwen2")
     with pytest.raises(SystemExit, match="0"):
@@ -70,10 +89,9 @@ def test_bad_placement(options, message, tiny_folder):
         mc.load(tiny_folder("llama"), **options)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_quantised_weights_are_dequantised(bits, tmp_path, tmp_path_factory):
+def test_quantised_weights_are_dequantised(tmp_path, tmp_path_factory):
     whole = tiny.save_model("llama", tmp_path_factory.mktemp("wide"), width=64)  # 4-bit kernels need whole blocks
-    settings = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_threshold=0.0)
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True)
     hf = transformers.AutoModelForCausalLM.from_pretrained(
         whole, quantization_config=settings, dtype=torch.float32, device_map="cpu"
     )

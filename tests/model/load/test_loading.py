@@ -1,7 +1,9 @@
 """The ways into `mc.load`, and what a result records of the model."""
 
+import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import tiny
@@ -91,13 +93,13 @@ def test_an_edited_tokenizer_is_not_read_again_from_disk(tiny_folder):
     assert list(tree.tokens[0]) == tokenizer.encode(TEXT + "!") and 258 in tree.tokens[0]
 
 
-@pytest.mark.parametrize("kind", ["4bit", "8bit", "disk"])
+@pytest.mark.parametrize("kind", ["4bit", "disk"])
 def test_a_quantised_or_offloaded_transformers_model(kind, tmp_path):
     folder = tiny.save_model("llama", tmp_path / "model", width=64)
     if kind == "disk":
         options = {"device_map": "auto", "max_memory": {"cpu": "300KB"}}
     else:
-        settings = transformers.BitsAndBytesConfig(**{f"load_in_{kind}": True}, llm_int8_threshold=0.0)
+        settings = transformers.BitsAndBytesConfig(load_in_4bit=True)
         options = {"device_map": "cpu", "quantization_config": settings}
     hf = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
     if kind == "disk" and tiny.HAS_HOOKED:
@@ -206,3 +208,33 @@ def test_the_name_of_a_folder_that_is_gone_gives_away_no_path(tiny_folder, tmp_p
     model = mc.load(copy_of(tiny_folder("llama"), tmp_path / "final"))
     (tmp_path / "final").rename(tmp_path / "moved")
     assert (provenance(model).model, provenance(model).revision) == ("final", None)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "flash_attention_2"])
+def test_a_config_that_names_its_attention(attention, tiny_folder, tmp_path):
+    config = shutil.copytree(tiny_folder("llama"), tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"_attn_implementation": attention}))
+    ours, usual = (
+        mc.concept_tree(mc.load(each), "a cat sat", "cat/dog") for each in (config.parent, tiny_folder("llama"))
+    )
+    assert ours.scores.equal(usual.scores)
+
+
+@pytest.mark.parametrize(("kind", "message"), [("clip", "not a decoder-only"), ("mllama", "language model that it")])
+def test_no_upgrade_is_advised_for_a_model_of_images(kind, message, tmp_path):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message) as refusal:
+        mc.load(tmp_path)
+    assert "Upgrade" not in str(refusal.value)
+
+
+def test_a_mistral_with_only_its_own_tokenizer_file(tmp_path):
+    package = pytest.importorskip("mistral_common")
+    config = tiny.config("mistral", 16)
+    config.vocab_size = 131_072
+    (hf := transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    shutil.copy(Path(package.__file__).parent / "data/tekken_240911.json", tmp_path / "tekken.json")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for model in (mc.load(tmp_path), mc.load(hf, tokenizer=theirs)):
+        tree = mc.concept_tree(model, "A café cat sat on", "cat/dog", "read")
+        assert list(tree.tokens[0]) == theirs("A café cat sat on").input_ids

@@ -89,3 +89,19 @@ def test_folded_value_biases_alone_count_as_processed(tiny_folder):
     model.process_weights_(fold_ln=False, center_writing_weights=False)
     with pytest.warns(UserWarning, match="processed"):
         assert mc.concept_tree(model, "a red kite", "red/blue").provenance.processed_weights
+
+
+def test_the_cache_on_disk_drops_what_was_used_longest_ago(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(spectra, "user_cache_path", lambda name: tmp_path)
+    monkeypatch.setattr(spectra, "LARGE_LAYER", 1)
+
+    def use(layer):
+        mc.value_spectrum(mc.load(tiny_folder("llama"), device="cpu"), layer)
+        return set(tmp_path.glob("*/*.safetensors"))
+
+    (first,) = use(0)
+    monkeypatch.setattr(spectra, "DISK_LIMIT", 2.5 * first.stat().st_size)
+    (second,) = use(1) - {first}
+    use(0)
+    kept = use(2)
+    assert len(kept) == 2 and first in kept and second not in kept
