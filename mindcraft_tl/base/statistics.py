@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import stdtrit
+from scipy.special import betaincinv, stdtrit
 
 # %% ../../nbs/base/statistics.ipynb #77779cf6
 def clustered_variance(squares: ArrayLike, count: ArrayLike, weight: ArrayLike) -> NDArray[np.float64]:
@@ -75,7 +75,8 @@ def proportion_interval(share: ArrayLike, left_out: ArrayLike, most: float = np.
     centre, count = np.asarray(share, float), len(np.asarray(left_out))
     variance = jackknife_error(left_out) ** 2
     trials = np.where(variance > 1e-12, centre * (1 - centre) / variance.clip(1e-12), count).clip(1, most)
-    weight = margin(1, count) ** 2 / trials
-    middle = (centre + weight / 2) / (1 + weight)
-    reach = np.sqrt(weight * centre * (1 - centre) + weight**2 / 4) / (1 + weight)
-    return np.stack([np.minimum(middle - reach, centre), np.maximum(middle + reach, centre)]).clip(0, 1)
+    trials = trials * (margin(1, np.inf) / margin(1, count)) ** 2
+    hits, misses = centre * trials, (1 - centre) * trials
+    low = np.where(hits > 0, betaincinv(hits, misses + 1, 0.025), 0)
+    high = np.where(misses > 0, betaincinv(hits + 1, misses, 0.975), 1)
+    return np.stack([low, high])

@@ -41,7 +41,9 @@ class Averager:
         return float(self.effects[self.counted].mean())
 
     def left_out_effects(self) -> Float[Array, " counted"]:
-        return left_out_ratios(self.effects[self.counted], np.ones(self.count))
+        """NaN for fewer than three, which cover the mean of skewed effects too seldom."""
+        left_out = left_out_ratios(self.effects[self.counted], np.ones(self.count))
+        return left_out if self.count >= 3 else left_out * np.nan
 
     def effect_interval(self) -> Float[Array, " 2"]:
         sizes, left_out = self.effects[self.counted], self.left_out_effects()

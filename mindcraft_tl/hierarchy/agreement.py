@@ -65,7 +65,8 @@ def _count_triples(lateness: Float[Array, "word word"], nearness: Int[Array, "wo
 # %% ../../nbs/hierarchy/agreement.ipynb #72f33112
 def _interval(counts: Float[Array, "2 word"]) -> tuple[float, float]:
     right, triples = counts.sum(1) / 3
-    low, high = proportion_interval(right / triples, (right - counts[0]) / (triples - counts[1]).clip(1)).tolist()
+    left_out = (right - counts[0]) / (triples - counts[1]).clip(1)
+    low, high = proportion_interval(right / triples, left_out, most=10 * len(left_out)).tolist()
     return low, high
 
 # %% ../../nbs/hierarchy/agreement.ipynb #3d47e0b6

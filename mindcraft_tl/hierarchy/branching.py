@@ -42,7 +42,7 @@ def gaps_of(method: Method, distances: Float[Array, "layer pair"]) -> Float[Arra
     return gaps
 
 # %% ../../nbs/hierarchy/branching.ipynb #9e55818b
-FEWEST_CONTEXTS = 4  # with fewer, too many agree by chance for an interval to cover
+FEWEST_CONTEXTS = 5  # with fewer, too many agree by chance for an interval to cover
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -302,6 +302,10 @@ class ConceptHierarchy(Record, Result):
         notes = [self.settings, self.measurement.meaning, *self.remarks]
         if len(self.contexts) == 1:
             notes.append("With one context, intervals and support are not measured.")
+        elif self.measurement.by_layer and self.splits[0].interval is None:
+            notes.append(
+                f"With only {len(self.contexts)} contexts, layers have no intervals and support may be too high."
+            )
         elif len(self.contexts) < 6:
             notes.append(f"With only {len(self.contexts)} contexts, support may be too high.")
         return notes

@@ -22,8 +22,8 @@ def study_methods(manifest: Manifest, method: Method, sample: Sample, answered: 
         *more,
         *method.sentences(answered, pairs),
         "A pair with no branching layer stays unseparated at every layer, and counts as one past the last in a mean.",
-        "Intervals for the share of pairs separated by each layer are 95 % Wilson intervals, with Student's t "
-        "and the jackknife's effective sample size.",
+        "Intervals for the share of pairs separated by each layer are 95 % Clopper–Pearson intervals, for the "
+        "effective sample size that the jackknife gives.",
     ]
     if groups > 1:
         sentences.append(

@@ -141,7 +141,7 @@ def test_two_models_are_a_paired_t_test_on_relative_depth(rng):
 
 
 def test_intervals_cover(rng):
-    assert simulated.share_coverage(rng, 200, 12, 7, per_cluster=8).min() > 0.91  # at every layer
+    assert simulated.share_coverage(rng, 200, 12, 7, per_cluster=8).min() > 0.93  # at every layer
     assert 0.92 < simulated.difference_coverage(rng, 300, [(40, 6), (40, 9)], per_cluster=3) < 0.99
 
 
@@ -253,7 +253,8 @@ def test_a_group_with_no_usable_row_is_named(llama, tmp_path):  # noqa: F811
 
 
 def test_pairs_that_end_differently_are_left_out_of_a_cosines_estimates(tiny_folder, tmp_path):
-    model, words = mc.load(tiny_folder("llama")), "cat hen owl fox elk ram yak eel ant bee cod emu".split()
+    model = mc.load(tiny_folder("llama"))
+    words = ["cat", "hen", "owl", "fox", "elk", "ram", "yak", "eel", "ant", "bee", "cod", "emu"]
     alike = [{"text": f"a {word} is", "counterfactual": "a dog is", "group": "alike"} for word in words]
     differing = [
         {"text": f"my {word}", "counterfactual": "my pig", "group": name}

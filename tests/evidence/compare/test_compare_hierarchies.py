@@ -121,7 +121,7 @@ def test_a_deeper_model_stands_on_relative_depth():
 
 
 def test_hierarchies_without_depths_are_compared_by_layer_or_by_shape(tiny_folder):
-    model, contexts = mc.load(tiny_folder("llama")), ["a {} is", "my {} was", "no {} can", "one {} has"]
+    model, contexts = mc.load(tiny_folder("llama")), ["a {} is", "my {} was", "no {} can", "one {} has", "the {} and"]
     read, shape = (mc.concept_hierarchy(model, contexts, WORDS, layers=layers) for layers in (True, False))
     paper = mc.concept_hierarchy(model, contexts, WORDS, "paper")
     for pair in ((paper, paper.rescore(tau=0.6)), (read, paper), (read, shape)):

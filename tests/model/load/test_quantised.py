@@ -34,7 +34,10 @@ def test_8_bit_activations_are_refused(wide, threshold):
 
 @pytest.mark.parametrize(("dtype", "floor"), [("float32", 4e-4), ("float16", 0.05), ("bfloat16", 0.4)])
 def test_the_floor_is_that_of_the_products_and_not_of_the_embedding(wide, dtype, floor):
-    model = mc.load(quantised(wide, bnb_4bit_compute_dtype=dtype))
+    theirs = quantised(wide, bnb_4bit_compute_dtype=dtype)
+    for layer in theirs.modules():
+        layer.support_avx512bf16_for_cpu = False  # or such a CPU computes in bfloat16, whatever was asked for
+    model = mc.load(theirs)
     tree = mc.concept_tree(model, TEXT, "cat/dog", "causal", answers=(" x", " y"))
     assert model.W_E.dtype == torch.float32 and tree.provenance.dtype == dtype
     assert tree.measurement.floors.tolist() == pytest.approx([floor])
@@ -65,8 +68,8 @@ def test_borrowing_copies_no_weights_and_changes_none(wide):
     theirs = quantised(wide)
     before = {weight.data_ptr(): weight.data.clone() for weight in theirs.parameters()}
     model = mc.load(theirs)
-    mc.concept_tree(model, TEXT, "cat/dog", "read")
     assert {weight.data_ptr() for weight in model.original_model.parameters()} == set(before)
+    mc.concept_tree(model, TEXT, "cat/dog", "read")
     assert all(weight.data.equal(before[weight.data_ptr()]) for weight in theirs.parameters())
 
 
@@ -80,6 +83,4 @@ def test_a_fused_projection_must_be_left_unquantised(name, fused, tmp_path):
     model = mc.load(theirs)
     assert mc.concept_tree(model, TEXT, "cat/dog").scores.isfinite().all()
     with torch.no_grad():
-        torch.testing.assert_close(
-            model(tokens), theirs(tokens).logits, atol=0.2, rtol=0
-        )  # theirs may round its scales
+        torch.testing.assert_close(model(tokens), theirs(tokens).logits, atol=0.05, rtol=0)
