@@ -71,7 +71,7 @@ def planted(words, lengths=None, familiarity=None, contexts=None, **options):
     return from_distances(words, planted_distances(len(words), **options), contexts, categories, lengths, familiarity)
 
 
-TAXONOMY = {a + b + c: (a, a + b) for a, b, c in product("ab", "xy", "123")}
+TAXONOMY = {a + b + c: (a, a + b) for a, b, c in product("ab", "xy", "12345")}
 FRAMES = ["the {} is", "the the {} is", "the {} is is", "is the {} the"]
 
 
@@ -90,7 +90,7 @@ def reading_model(coarse_block, fine_block):
     for row, (realm, kind, number) in enumerate(TAXONOMY, 4):
         embedding[row, 1] = 1 if realm == "a" else -1
         embedding[row, 2 + (realm == "b")] = 0.5 if kind == "x" else -0.5
-        embedding[row, 4] = 0.05 * int(number)
+        embedding[row, 4] = 0.03 * int(number)
     for block, traits in ((coarse_block, [1]), (fine_block, [2, 3, 4])):
         attention = network.model.layers[block].self_attn
         for trait in traits:

@@ -187,7 +187,7 @@ def test_bad_input(model, gpt2):
         (lambda: mc.lens(model, [(1, 1), (1, 1)]), ValueError, "repeated"),
         (lambda: mc.lens(model, []), ValueError, "No heads"),
         (lambda: mc.lens(model, (1, 2)), TypeError, "list of"),
-        (lambda: mc.lens(model, [5.1]), TypeError, "5.1 is not one"),
+        (lambda: mc.lens(model, [5.1]), TypeError, "5.1 is neither"),
         (lambda: mc.lens(model, "concept"), TypeError, "list of"),
         (lambda: lens.low_rank(49), ValueError, "from 1 to 48"),
         (lambda: lens.read(gpt2, "a text"), ValueError, "another shape"),
