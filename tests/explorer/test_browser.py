@@ -260,13 +260,13 @@ def test_loading_leaves_no_bars(lab, tiny_folder):
 def test_long_attention_maps_are_stacked_and_whole(lab):
     explorer = lab.explore(f"mc.explore(model, {TEXT + ' on and on and on'!r}, {PAIRS!r})")
     button(explorer, "Show attention").click()
-    expect(maps := explorer.locator(".mc-weights")).to_have_count(2)
+    expect(explorer.locator(".mc-weights")).to_have_count(2)
     try:
         for width, stacked in ((1300, True), (1900, False)):
             lab.page.set_viewport_size({"width": width, "height": 1000})
             tops = "[...document.querySelectorAll('.mc-weights')].map(each => each.getBoundingClientRect().top)"
-            lab.page.wait_for_function(f"new Set({tops}).size == {1 + stacked}")
-            assert maps.evaluate_all("all => all.every(each => each.scrollWidth <= each.clientWidth)")
+            whole = "[...document.querySelectorAll('.mc-weights')].every(map => map.scrollWidth <= map.clientWidth)"
+            lab.page.wait_for_function(f"new Set({tops}).size == {1 + stacked} && {whole}")  # Lab resizes a frame later
     finally:
         lab.page.set_viewport_size({"width": 900, "height": 1000})
 

@@ -186,9 +186,9 @@ def test_a_planted_order_comes_back(coarse, fine, verdict):
 def test_words_that_the_model_cannot_tell_apart_have_no_layer():
     blind = [("hook_embed", lambda resid, hook: resid.index_fill(-1, torch.tensor(4), 0))]
     hierarchy = mc.concept_hierarchy(reading_model(1, 6), FRAMES, TAXONOMY, fwd_hooks=blind)
-    assert [split.layer for split in hierarchy.splits] == [1, 6, 6, *[None] * 8]
+    assert [split.layer for split in hierarchy.splits] == [1, 6, 6, *[None] * (len(TAXONOMY) - 4)]
     assert hierarchy.between(["ax1", "bx2"], ["ax3", "bx1"]).depth is hierarchy.branch_layers["ax1", "ax2"] is None
-    assert hierarchy.root.children[0].children[0].words == ("ax1", "ax2", "ax3") and "(inseparable)" in str(hierarchy)
+    assert hierarchy.root.children[0].children[0].words == tuple(TAXONOMY)[:5] and "(inseparable)" in str(hierarchy)
     assert hierarchy.coarse_before_fine().holds and hierarchy.plot() and hierarchy.explore()
     assert_explained(hierarchy)
 
