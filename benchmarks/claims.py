@@ -14,7 +14,7 @@ from scipy.stats import binomtest, spearmanr
 from timing import ALL_MODELS, print_table
 
 import mindcraft_tl as mc
-from mindcraft_tl.evidence.inseparable import ranks_of
+from mindcraft_tl.evidence.statistics import ranks_of
 
 Trees = Sequence[mc.ConceptTree]
 Rows = Iterator[tuple[str, str]]

@@ -21,7 +21,7 @@ from head_lenses import overlap, show
 from torch import Tensor
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.text.prompts import Vocabulary
+from mindcraft_tl.model.text import Vocabulary
 
 app = typer.Typer(add_completion=False)
 

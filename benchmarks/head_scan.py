@@ -19,9 +19,9 @@ from timing import MODELS, peak_extra_bytes, print_table
 from torch import Tensor
 
 import mindcraft_tl as mc
-from mindcraft_tl.heads.copying import copying_trials, usable_entities
-from mindcraft_tl.heads.samples import ENTITIES, PROSE
-from mindcraft_tl.model import Setup
+from mindcraft_tl.heads.find import copying_trials, usable_entities
+from mindcraft_tl.heads.prompts import ENTITIES, PROSE
+from mindcraft_tl.model.setup import Setup
 
 
 def load(name: str, hooked: bool) -> Any:

@@ -18,7 +18,7 @@ from timing import print_table
 
 import mindcraft_tl as mc
 from mindcraft_tl.evidence.compare.trees import mean_interval
-from mindcraft_tl.flow.means import Averager
+from mindcraft_tl.flow.map import Averager
 from mindcraft_tl.hierarchy.branching import Branching, _grown
 from mindcraft_tl.hierarchy.reading import with_layers
 

@@ -30,8 +30,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import mindcraft_tl as mc
 from mindcraft_tl.base.pairs import PromptPair
 from mindcraft_tl.base.tokens import shared_prefix, shared_suffix
-from mindcraft_tl.model import Setup, ask, encode
-from mindcraft_tl.trees.methods import NAMED, PRESETS
+from mindcraft_tl.model.read import ask, encode
+from mindcraft_tl.model.setup import Setup
+from mindcraft_tl.trees.effects import NAMED
+from mindcraft_tl.trees.method import PRESETS
 from mindcraft_tl.trees.scores import first_below
 
 METHODS = (*PRESETS, "causal", "causal, answers", "read", "read, answers")
@@ -50,7 +52,7 @@ def planted(name: str | Path, packed: bool = True) -> tuple[Any, Plant, Setup]:
     hf = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     plant = plant_in(hf)
     model = mc.load(hf, tokenizer=AutoTokenizer.from_pretrained(name))
-    with patch("mindcraft_tl.model.engine.setup.wrappers_among", return_value={}) if packed else nullcontext():
+    with patch("mindcraft_tl.model.setup.wrappers_among", return_value={}) if packed else nullcontext():
         setup = Setup(model)
     assert setup.hooked != packed
     return hf, plant, setup

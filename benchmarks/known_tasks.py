@@ -6,9 +6,8 @@ from pathlib import Path
 
 from mindcraft_tl.base.pairs import PromptPair
 from mindcraft_tl.base.swaps import parse_pairs
-from mindcraft_tl.studies.read.inputs import read_items
-from mindcraft_tl.studies.read.item import Item
-from mindcraft_tl.studies.read.reader import Reader
+from mindcraft_tl.studies.read import Reader, read_items
+from mindcraft_tl.studies.rows import Item
 
 HERE = Path(__file__).parent
 PREFIXES = ("Read this. ", "Here is some text. ", "Note: ")

@@ -17,8 +17,8 @@ from scipy.stats import bootstrap, spearmanr
 from timing import ALL_MODELS, print_table
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.engine.read import predict
-from mindcraft_tl.model.engine.setup import Setup
+from mindcraft_tl.model.read import predict
+from mindcraft_tl.model.setup import Setup
 
 PAIRS = json.loads(Path(__file__).with_name("pairs.json").read_text())
 PREFIX = "Read this. "

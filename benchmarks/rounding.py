@@ -29,8 +29,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import mindcraft_tl as mc
 from mindcraft_tl.base.pairs import PromptPair
 from mindcraft_tl.base.swaps import parse_pairs
-from mindcraft_tl.model import Setup, predict
-from mindcraft_tl.trees.methods import CAUSAL
+from mindcraft_tl.model.read import predict
+from mindcraft_tl.model.setup import Setup
+from mindcraft_tl.trees.effects import CAUSAL
 from mindcraft_tl.trees.scores import first_below
 
 TEXTS = json.loads(Path(__file__).with_name("pairs.json").read_text())["held out"]
@@ -82,7 +83,7 @@ def measure(name: str, dtype: str) -> pd.DataFrame:
     ]
     indices, kinds, pairs = zip(*cases, strict=True)
     with (
-        patch("mindcraft_tl.model.engine.effect.effect_floor", return_value=0),
+        patch("mindcraft_tl.model.effect.effect_floor", return_value=0),
         patch("torch.nn.functional.linear", quick_linear),
     ):
         found = CAUSAL.measure(setup_in(name, dtype), pairs)

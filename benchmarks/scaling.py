@@ -7,7 +7,7 @@ from floor import distinct_tokens
 from timing import MODELS, print_table
 
 import mindcraft_tl as mc
-from mindcraft_tl.heads.samples import PROSE
+from mindcraft_tl.heads.prompts import PROSE
 
 
 def long_prompt(model: Any, length: int) -> tuple[str, list[tuple[str, str]]]:

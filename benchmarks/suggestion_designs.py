@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mindcraft_tl.base.swaps import Swap
-from mindcraft_tl.discover.local import MIN_SLOTS, propose
+from mindcraft_tl.discover.suggest import MIN_SLOTS, propose
 from mindcraft_tl.discover.words import Slot, find_slots
-from mindcraft_tl.model.load.encoders import fill_blanks
+from mindcraft_tl.model.encoders import fill_blanks
 
 CAUSAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -11,7 +11,7 @@ from suggestion_designs import causal_only, without_judge
 from timing import print_table
 
 from mindcraft_tl.base.swaps import counterfactuals
-from mindcraft_tl.discover.local import suggest_locally
+from mindcraft_tl.discover.suggest import suggest_locally
 
 FOLDER = Path(__file__).parent / "suggestions"
 DESIGNS = {

@@ -23,7 +23,7 @@ from scipy.stats import bootstrap
 from timing import MODELS, print_table, race
 
 import mindcraft_tl as mc
-from mindcraft_tl.model import Setup
+from mindcraft_tl.model.setup import Setup
 
 HERE = Path(__file__).parent
 MATERIAL = json.loads((HERE / "verdicts.json").read_text())

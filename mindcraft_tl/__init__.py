@@ -8,50 +8,50 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .explorer.explore import explore
-    from .flow.build import concept_flow
-    from .flow.flow import ConceptFlow
+    from .explorer.widget import explore
+    from .flow.measure import concept_flow
+    from .flow.result import ConceptFlow
     from .flow.inputs import Text
     from .evidence.verdicts import verdicts
     from .discover.suggest import suggest_pairs
-    from .evidence.additivity import additivity
+    from .evidence.propagation import additivity
     from .evidence.causal import causal_check
     from .evidence.compare.build import compare
     from .evidence.controls import controls
     from .steering.directions import Direction, concept_direction
-    from .evidence.highlight import highlight
+    from .evidence.variants import highlight
     from .evidence.probe import probe_check
     from .evidence.propagation import propagation
     from .evidence.relations import embedding_distance, sharpness
     from .evidence.stability import stability
-    from .evidence.sweep import sweep
+    from .evidence.variants import sweep
     from .steering.check import steering_check
     from .lenses.accuracy import AnalogyScores
     from .lenses.analogies import analogies, analogy
-    from .heads.attention import head_attention
-    from .lenses.scores import HeadScores, find_heads
-    from .heads.ablation import ablate_heads
-    from .heads.patching import patch_heads
+    from .heads.sets import head_attention
+    from .lenses.lens import HeadScores, find_heads
+    from .heads.interventions import ablate_heads
+    from .heads.interventions import patch_heads
     from .circuits.check import circuit_check
     from .steering.steer import steer
     from .lenses.lens import Lens, lens
-    from .lenses.table import LensTable
+    from .lenses.lens import LensTable
     from .heads.scan import scan_heads
     from .lenses.tree import LensTree, lens_tree
-    from .model.load.loading import load
-    from .model.weights.spectra import Spectrum, value_spectrum
+    from .model.load import load
+    from .model.weights import Spectrum, value_spectrum
     from .checkpoints.result import Series
-    from .checkpoints.runner import series
+    from .checkpoints.run import series
     from .studies.result import Study
-    from .studies.runner import study
-    from .trees.build import concept_tree
-    from .hierarchy.build import concept_hierarchy
-    from .hierarchy.hierarchy import ConceptHierarchy
-    from .trees.methods import Method
-    from .trees.paths import concept_paths
-    from .base.answers import Foil
+    from .studies.run import study
+    from .trees.measure import concept_tree
+    from .hierarchy.measure import concept_hierarchy
+    from .hierarchy.result import ConceptHierarchy
+    from .trees.method import Method
+    from .trees.scores import concept_paths
+    from .base.pairs import Foil
     from .base.swaps import Swap
-    from .trees.tree import ConceptTree
+    from .trees.result import ConceptTree
 
 __all__ = [
     "AnalogyScores",
@@ -109,55 +109,55 @@ __all__ = [
 
 _HOMES = {
     "AnalogyScores": "lenses.accuracy",
-    "ConceptFlow": "flow.flow",
-    "ConceptTree": "trees.tree",
+    "ConceptFlow": "flow.result",
+    "ConceptTree": "trees.result",
     "Direction": "steering.directions",
-    "Foil": "base.answers",
-    "HeadScores": "lenses.scores",
+    "Foil": "base.pairs",
+    "HeadScores": "lenses.lens",
     "Lens": "lenses.lens",
-    "LensTable": "lenses.table",
+    "LensTable": "lenses.lens",
     "LensTree": "lenses.tree",
-    "Method": "trees.methods",
+    "Method": "trees.method",
     "Series": "checkpoints.result",
-    "Spectrum": "model.weights.spectra",
+    "Spectrum": "model.weights",
     "Study": "studies.result",
     "Swap": "base.swaps",
     "Text": "flow.inputs",
-    "ablate_heads": "heads.ablation",
-    "additivity": "evidence.additivity",
+    "ablate_heads": "heads.interventions",
+    "additivity": "evidence.propagation",
     "analogies": "lenses.analogies",
     "analogy": "lenses.analogies",
     "causal_check": "evidence.causal",
     "circuit_check": "circuits.check",
     "compare": "evidence.compare.build",
     "concept_direction": "steering.directions",
-    "concept_flow": "flow.build",
-    "concept_hierarchy": "hierarchy.build",
-    "ConceptHierarchy": "hierarchy.hierarchy",
-    "concept_paths": "trees.paths",
-    "concept_tree": "trees.build",
+    "concept_flow": "flow.measure",
+    "concept_hierarchy": "hierarchy.measure",
+    "ConceptHierarchy": "hierarchy.result",
+    "concept_paths": "trees.scores",
+    "concept_tree": "trees.measure",
     "controls": "evidence.controls",
     "embedding_distance": "evidence.relations",
-    "explore": "explorer.explore",
-    "find_heads": "lenses.scores",
-    "head_attention": "heads.attention",
-    "highlight": "evidence.highlight",
+    "explore": "explorer.widget",
+    "find_heads": "lenses.lens",
+    "head_attention": "heads.sets",
+    "highlight": "evidence.variants",
     "lens": "lenses.lens",
     "lens_tree": "lenses.tree",
-    "load": "model.load.loading",
-    "patch_heads": "heads.patching",
+    "load": "model.load",
+    "patch_heads": "heads.interventions",
     "probe_check": "evidence.probe",
     "propagation": "evidence.propagation",
     "scan_heads": "heads.scan",
-    "series": "checkpoints.runner",
+    "series": "checkpoints.run",
     "sharpness": "evidence.relations",
     "stability": "evidence.stability",
     "steer": "steering.steer",
     "steering_check": "steering.check",
-    "study": "studies.runner",
+    "study": "studies.run",
     "suggest_pairs": "discover.suggest",
-    "sweep": "evidence.sweep",
-    "value_spectrum": "model.weights.spectra",
+    "sweep": "evidence.variants",
+    "value_spectrum": "model.weights",
     "verdicts": "evidence.verdicts",
 }
 

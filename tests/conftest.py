@@ -25,7 +25,7 @@ def pytest_collection_finish():
 def private_spectra_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("cache")
-        patch.setattr("mindcraft_tl.model.weights.spectra.user_cache_path", lambda name: folder / name)
+        patch.setattr("mindcraft_tl.model.weights.user_cache_path", lambda name: folder / name)
         yield
 
 

@@ -3,8 +3,7 @@
 import numpy as np
 from scipy.stats import norm
 
-from mindcraft_tl.studies.groups import Sample, differences, survival
-from mindcraft_tl.studies.paired import compare_samples
+from mindcraft_tl.studies.groups import Sample, compare_samples, differences, survival
 
 LAYERS, SPREAD = 12, 3.0
 

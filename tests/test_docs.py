@@ -11,7 +11,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.load import loading
+from mindcraft_tl.model import load as loading
 
 ROOT = Path(__file__).parents[1]
 PAGES = [

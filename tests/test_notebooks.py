@@ -11,9 +11,9 @@ import tiny
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from mindcraft_tl.model.engine.setup import Setup
-from mindcraft_tl.model.load import loading
-from mindcraft_tl.model.weights.fingerprints import weights_checksum
+from mindcraft_tl.model import load as loading
+from mindcraft_tl.model.identity import weights_checksum
+from mindcraft_tl.model.setup import Setup
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)

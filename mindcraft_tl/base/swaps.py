@@ -20,8 +20,7 @@ import regex
 
 from .checks import MAX_CHARACTERS, whole_number
 from .conversations import Conversation, Prompt, PromptLike, T, check_prompt, contents, rewrite
-from .invisible import invisible_note
-from .text import plural, printable
+from .text import invisible_note, plural, printable
 
 # %% ../../nbs/base/swaps.ipynb #6d704ff7
 _UNSPACED = r"\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"

@@ -17,14 +17,12 @@ from matplotlib.figure import Figure
 
 from ..base.storage import PathLike
 from ..base.text import in_words, plural
-from .figure import draw_series
-from .folder import SeriesFolder
-from .point import Origin, Point
-from .views import TableView, TrackView, view_of
-from ..show.canvas import Sheet, Target
-from ..show.columns import Column
+from .figure import TableView, TrackView, draw_series, view_of
+from .files import Origin, Point, SeriesFolder
+from ..show.figure import Sheet, Target
 from ..show.prose import Prose
 from ..show.result import Result
+from ..show.table import Column
 
 # %% ../../nbs/checkpoints/result.ipynb #7122cde4
 def same_weights(origins: Sequence[Origin]) -> list[list[int]]:

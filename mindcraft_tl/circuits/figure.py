@@ -15,9 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from .measure import MEASURES
-from .shares import LEVEL, CircuitShares
-from ..show.canvas import Sheet, drawing
+from .measure import LEVEL, MEASURES, CircuitShares
+from ..show.figure import Sheet, drawing
 from ..show.palette import ink, muted, pair_style
 
 # %% ../../nbs/circuits/figure.ipynb #f1fd3710

@@ -17,17 +17,21 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from .check import TreeCheck, branching
-from .inseparable import layer_column
-from ..model import Hooks, Model, Patch, Setup, measure_shares, predict, sites
-from ..show.canvas import Sheet, Target
-from ..show.columns import Column
-from ..show.curves import draw_curves
-from ..trees.build import regrow
-from ..trees.checks import Check, Doubt, call_code, listed
-from ..trees.methods import CAUSAL
-from ..trees.replay import replay
+from .statistics import layer_column
+from ..model import sites
+from ..model.anatomy import Model
+from ..model.effect import measure_shares
+from ..model.hooks import Hooks
+from ..model.read import predict
+from ..model.setup import Setup
+from ..model.trial import Patch
+from ..show.figure import Sheet, Target, draw_curves
+from ..show.table import Column
+from ..trees.branches import Check, Doubt, call_code, listed, replay
+from ..trees.effects import CAUSAL
+from ..trees.measure import regrow
+from ..trees.result import ConceptTree
 from ..trees.text import caption
-from ..trees.tree import ConceptTree
 
 # %% ../../nbs/evidence/causal.ipynb #51d7b913
 def causal_tree(setup: Setup, tree: ConceptTree) -> ConceptTree:

@@ -25,19 +25,21 @@ from ..base.conversations import Prompt, contents
 from ..base.pairs import PromptPair
 from ..base.swaps import ByPair, Swap
 from ..base.tokens import Tokens
-from .changes import branch_layers
-from .check import TreeCheck, branching
-from .figures import draw_against
-from .inseparable import RANKED_LAST, Layers, layer_column, median_layer, ranks_of
-from ..model import Hooks, Model, Setup, layer_spectra, predict
-from ..show.canvas import Sheet, Target
-from ..show.columns import Column
-from ..trees.checks import Check, call_code, listed
-from ..trees.methods import Activations
-from ..trees.replay import replay
+from .check import TreeCheck, branching, draw_against
+from .stability import branch_layers
+from .statistics import RANKED_LAST, Layers, layer_column, median_layer, ranks_of
+from ..model.anatomy import Model
+from ..model.hooks import Hooks
+from ..model.read import predict
+from ..model.setup import Setup
+from ..model.weights import layer_spectra
+from ..show.figure import Sheet, Target
+from ..show.table import Column
+from ..trees.branches import Check, call_code, listed, replay
+from ..trees.measurement import Activations
+from ..trees.result import ConceptTree
 from ..trees.scores import first_below
 from ..trees.text import caption
-from ..trees.tree import ConceptTree
 
 # %% ../../nbs/evidence/controls.ipynb #3e6cecba
 POOL = 50

@@ -20,17 +20,18 @@ from ..base.pairs import PromptPair
 from ..base.records import Bos, Chat, Run
 from ..base.swaps import Pair, Swap
 from .causal import first_reaching
-from .inseparable import median_layer
-from ..model import Hooks, Model, Setup
-from ..show.canvas import Sheet, Target
-from ..show.captions import describe
-from ..show.columns import LAYER, Column
-from ..show.curves import draw_curves
-from ..steering.contexts import fill_contexts, one_swap
-from ..steering.directions import SPACES, check_space
-from ..trees.checks import Check
-from ..trees.choosing import choose_method
-from ..trees.methods import Method, read_activations
+from .statistics import median_layer
+from ..model.anatomy import Model
+from ..model.hooks import Hooks
+from ..model.setup import Setup
+from ..show.figure import Sheet, Target, draw_curves
+from ..show.prose import describe
+from ..show.table import LAYER, Column
+from ..steering.directions import SPACES, check_space, fill_contexts, one_swap
+from ..trees.branches import Check
+from ..trees.effects import choose_method
+from ..trees.measurement import read_activations
+from ..trees.method import Method
 from ..trees.scores import first_below
 
 # %% ../../nbs/evidence/probe.ipynb #eab34bf8

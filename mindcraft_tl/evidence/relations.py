@@ -17,19 +17,19 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .check import TreeCheck, check_tree
-from .correlation import CORRELATION_COLUMNS, MIN_PAIRS, Correlation, correlate
-from .figures import draw_scatter
-from .inseparable import ranks_of
+from .check import TreeCheck, check_tree, draw_scatter
 from .propagation import changed_positions
-from ..model import Hooks, Model, Setup, mean_embedding
-from ..show.canvas import Sheet, Target
-from ..show.columns import Column
+from .statistics import CORRELATION_COLUMNS, MIN_PAIRS, Correlation, correlate, ranks_of
+from ..model.anatomy import Model
+from ..model.hooks import Hooks
+from ..model.setup import Setup
+from ..model.weights import mean_embedding
+from ..show.figure import Sheet, Target
 from ..show.result import Result
-from ..trees.checks import call_code
-from ..trees.replay import replay
+from ..show.table import Column
+from ..trees.branches import call_code, replay
+from ..trees.result import ConceptTree
 from ..trees.text import caption
-from ..trees.tree import ConceptTree
 
 # %% ../../nbs/evidence/relations.ipynb #1670d33d
 @dataclass(frozen=True, eq=False, repr=False)

@@ -10,21 +10,23 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
-from ..base.answers import Answers
 from ..base.conversations import Prompt
+from ..base.pairs import Answers
 from ..base.records import Bos, Chat
 from ..base.swaps import Swap
 from ..evidence.verdicts import Verdicts, verdicts
-from ..flow.build import concept_flow
-from ..flow.flow import ConceptFlow
-from ..heads.attention import head_attention
-from ..model import Hook, Model, Setup
+from ..flow.measure import concept_flow
+from ..flow.result import ConceptFlow
+from ..heads.sets import head_attention
+from ..model.anatomy import Model
+from ..model.hooks import Hook
+from ..model.setup import Setup
 from ..show.attention import AttentionView
-from ..trees.build import concept_tree, usable_swaps
-from ..trees.methods import Method
+from ..trees.branches import replay
+from ..trees.measure import concept_tree, usable_swaps
+from ..trees.method import Method
 from ..trees.readers import Readers
-from ..trees.replay import replay
-from ..trees.tree import ConceptTree
+from ..trees.result import ConceptTree
 
 # %% ../../nbs/explorer/bench.ipynb #ec95cac3
 T = TypeVar("T")

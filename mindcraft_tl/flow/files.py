@@ -13,8 +13,8 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from ..base.storage import PathLike, damaged, read_result, write_result
-from .record import Each, FlowRecord, MeasuredPair, for_each
-from .rows import merged
+from .alignment import merged
+from .map import Each, FlowRecord, MeasuredPair, for_each
 
 # %% ../../nbs/flow/files.ipynb #a9840ed9
 KIND, VERSION = "concept flow", 2

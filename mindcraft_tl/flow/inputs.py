@@ -14,10 +14,9 @@ from typing import Any, TypeAlias
 
 import regex
 
-from ..base.answers import Foil, check_answers
 from ..base.checks import check_text
 from ..base.conversations import Conversation, Prompt, PromptLike, check_prompt, contents
-from ..base.pairs import PromptPair
+from ..base.pairs import Foil, PromptPair, check_answers
 from ..base.swaps import Swap, parse_pairs
 from ..base.text import in_words
 

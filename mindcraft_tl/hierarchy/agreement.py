@@ -19,11 +19,11 @@ from scipy.stats import rankdata
 from ..base.progress import progress_bar
 from ..base.statistics import proportion_interval
 from .tree import Array
-from ..show.canvas import Sheet, Target, drawing
-from ..show.columns import Column, interval_columns
+from ..show.figure import Sheet, Target, drawing
 from ..show.palette import muted, pair_style
 from ..show.prose import Prose
 from ..show.result import Result
+from ..show.table import Column, interval_columns
 
 # %% ../../nbs/hierarchy/agreement.ipynb #5ebfb0e4
 def nearness_of(paths: Sequence[tuple[str, ...]]) -> Int[Array, "word word"]:

@@ -20,12 +20,23 @@ from ..base.conversations import Prompt
 from ..base.progress import progress_bar
 from ..base.statistics import margin
 from .contexts import fill_in, pair_of
-from .measurement import KEPT, Measurement
-from .splits import Parting, Sides, layer_of
-from .tree import DRAWS, Array, Tree, draw_weights, pairs_between, square, support_in
-from ..model import Setup
-from ..trees.choosing import change_method
-from ..trees.methods import Method
+from mindcraft_tl.hierarchy.tree import (
+    DRAWS,
+    KEPT,
+    Array,
+    Measurement,
+    Parting,
+    Sides,
+    Tree,
+    draw_weights,
+    layer_of,
+    pairs_between,
+    square,
+    support_in,
+)
+from ..model.setup import Setup
+from ..trees.effects import change_method
+from ..trees.method import Method
 from ..trees.scores import keep_largest, unit_vectors
 
 # %% ../../nbs/hierarchy/branching.ipynb #d87557ec

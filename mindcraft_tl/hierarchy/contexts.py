@@ -19,7 +19,9 @@ from typing import Literal, TypeAlias
 from ..base.conversations import Prompt, PromptLike, check_prompts, rewrite
 from ..base.pairs import PromptPair, Spans
 from ..base.text import printable
-from ..model import Model, Setup, predict
+from ..model.anatomy import Model
+from ..model.read import predict
+from ..model.setup import Setup
 
 # %% ../../nbs/hierarchy/contexts.ipynb #960895aa
 Kind: TypeAlias = Literal["noun", "verb", "adjective"]

@@ -20,18 +20,14 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ..base.conversations import Prompt
-from .rows import Tip, lay_out, looks_of, opened_splits, shared_look, sign_of
-from .splits import Split
 from .structure import Structure
-from .text import token_names
+from .text import Tip, lay_out, looks_of, opened_splits, shared_look, sign_of, token_names
+from .tree import Split
 from .words import Taxonomy
-from ..show.canvas import Page, Sheet, drawing, layer_axis
-from ..show.fonts import drawable, ems, points
-from ..show.heat_map import centred, heat_map
-from ..show.labels import short_names
-from ..show.layout import Paragraph
+from ..show.figure import Page, Sheet, centred, drawing, heat_map, layer_axis
+from ..show.labels import drawable, ems, points, short_names
+from ..show.layout import Paragraph, prompt_paragraphs
 from ..show.palette import INK, ground, ink, muted, pair_style
-from ..show.prompt import prompt_paragraphs
 
 # %% ../../nbs/hierarchy/figure.ipynb #51aa7eb0
 @dataclass(frozen=True)

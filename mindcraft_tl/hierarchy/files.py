@@ -24,13 +24,11 @@ from ..base.storage import PathLike, damaged, read_result, write_result
 from ..base.tokens import Tokens
 from .branching import Branching, gaps_of
 from .contexts import Kind
-from .measurement import Measurement, first_above
 from .reading import Reading
-from .splits import Sides
 from .structure import Spread, Structure, judge_structure
-from .tree import DRAWS, Array, Tree
+from .tree import DRAWS, Array, Measurement, Sides, Tree, first_above
 from .words import Taxonomy
-from ..trees.choosing import Scoring
+from ..trees.effects import Scoring
 
 # %% ../../nbs/hierarchy/files.ipynb #67c2b40d
 KIND, VERSION = "concept hierarchy", 2

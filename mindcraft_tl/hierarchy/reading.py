@@ -15,12 +15,18 @@ from jaxtyping import Float, Int
 from scipy.cluster.hierarchy import linkage
 
 from ..base.statistics import interval
-from .measurement import Measurement, first_above
-from .splits import LayerInterval, Parting, Sides
-from .tree import Array, Tree, pairs_between
-from ..model import SPAN
-from ..trees.choosing import choose_method
-from ..trees.methods.read import CUTTING
+from mindcraft_tl.hierarchy.tree import (
+    Array,
+    LayerInterval,
+    Measurement,
+    Parting,
+    Sides,
+    Tree,
+    first_above,
+    pairs_between,
+)
+from ..model.effect import SPAN
+from ..trees.effects import CUTTING, choose_method
 
 # %% ../../nbs/hierarchy/reading.ipynb #eda7137c
 def set_effect(

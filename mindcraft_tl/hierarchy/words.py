@@ -18,12 +18,21 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from ..base.decoding import MAX_BYTES, lines_of, reading_file
 from ..base.storage import PathLike
-from ..base.tables import REPEATED_HEADER, WORKBOOKS, Converted, Spaced, Table, key_of, open_table
+from mindcraft_tl.base.tables import (
+    MAX_BYTES,
+    REPEATED_HEADER,
+    WORKBOOKS,
+    Converted,
+    Spaced,
+    Table,
+    key_of,
+    lines_of,
+    open_table,
+    reading_file,
+)
 from ..base.text import in_words, named, plural, printable
-from .word_lines import words_by_category
-from mindcraft_tl.hierarchy.word_tables import (
+from mindcraft_tl.hierarchy.word_files import (
     MAX_ENTRIES,
     NAME_THEM,
     TOO_MANY,
@@ -36,6 +45,7 @@ from mindcraft_tl.hierarchy.word_tables import (
     has_letters,
     is_blank,
     is_list,
+    words_by_category,
 )
 
 # %% ../../nbs/hierarchy/words.ipynb #fb7ccf7a

@@ -19,12 +19,14 @@ from ..base.progress import progress_bar
 from ..base.records import Bos
 from ..base.tokens import Tokens
 from ..heads.sets import Head, all_heads, grid_of, random_heads
-from .accuracy import AnalogyScores, Outcome
-from .arithmetic import answered, inner_products, sum_cosines
+from .accuracy import AnalogyScores, Outcome, answered, inner_products, sum_cosines
 from .lens import Lens, Lenses, check_lenses, lens
-from .pairs import Task
-from .questions import Questions, check_word, load_tasks, parse_sum
-from ..model import Hooks, Model, Setup, read, sites
+from .questions import Questions, Task, check_word, load_tasks, parse_sum
+from ..model import sites
+from ..model.anatomy import Model
+from ..model.hooks import Hooks
+from ..model.read import read
+from ..model.setup import Setup
 
 # %% ../../nbs/lenses/analogies.ipynb #43358e19
 PREFIX = "The next word is "

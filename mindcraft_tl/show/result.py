@@ -14,10 +14,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..base.text import printable
-from .canvas import Target, picture_and_text
-from .columns import Column
+from .figure import Target, picture_and_text
 from .labels import short_names
-from .table import latex_table
+from .table import Column, latex_table
 
 # %% ../../nbs/show/result.ipynb #e13fb1d9
 class Result(ABC):

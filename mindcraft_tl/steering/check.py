@@ -20,20 +20,27 @@ from ..base.conversations import Prompt, PromptLike
 from ..base.progress import progress_bar
 from ..base.text import plural
 from ..base.tokens import Tokens
-from ..model import Divergence, Hooks, Model, Patch, Setup, Trial, patch, predict, read
-from ..show.canvas import Sheet, Target
-from ..show.columns import Column
-from ..show.curves import draw_curves
+from ..model.anatomy import Model
+from ..model.hooks import Hooks
+from ..model.outputs import Divergence
+from ..model.patch import patch
+from ..model.read import predict, read
+from ..model.setup import Setup
+from ..model.trial import Patch, Trial
+from ..show.figure import Sheet, Target, draw_curves
 from ..show.result import Result
-from .contexts import Sides, read_sides, some_prompts
+from ..show.table import Column
 from mindcraft_tl.steering.directions import (
     LAYERS,
     SPACES,
     Direction,
+    Sides,
     check_space,
     check_strength,
     layer_frame,
+    read_sides,
     setup_for,
+    some_prompts,
 )
 
 # %% ../../nbs/steering/check.ipynb #fa51b045

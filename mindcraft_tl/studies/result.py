@@ -21,30 +21,22 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..base.invisible import invisible_note
 from ..base.records import Provenance, Run
 from ..base.storage import PathLike, check_destination, write_atomically
-from ..base.text import in_words, plural
-from ..evidence.inseparable import layer_column, layer_of
-from ..show.canvas import Target
-from ..show.captions import describe
-from ..show.citing import Methods
-from ..show.columns import Column
-from ..show.page import methods_markup
-from ..show.prose import Prose
+from ..base.text import in_words, invisible_note, plural
+from ..evidence.statistics import layer_column, layer_of
+from ..show.figure import Target
+from ..show.prose import Methods, Prose, describe
+from ..show.report import methods_markup
 from ..show.result import Result
+from ..show.table import Column
 from . import groups
-from .citing import study_methods
-from .columns import STUDY
-from .findings import finding, lost_groups
-from .folder import Folder
-from .manifest import Manifest
-from .paired import StudyComparison, by_block, compare_samples, match_pairs
-from .report import Section, study_page
-from .schema import SKIPPED, recorded_methods
-from ..trees.choosing import Scoring, change_method
-from ..trees.methods import Method
-from ..trees.report_page import method_settings
+from .files import SKIPPED, Folder, Manifest, recorded_methods
+from .groups import STUDY, StudyComparison, by_block, compare_samples, match_pairs
+from .text import Section, finding, lost_groups, study_methods, study_page
+from ..trees.effects import Scoring, change_method
+from ..trees.method import Method
+from ..trees.report import method_settings
 from ..trees.scores import first_below
 
 # %% ../../nbs/studies/result.ipynb #3610bf07

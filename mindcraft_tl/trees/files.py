@@ -15,14 +15,14 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from ..base.answers import Answers
 from ..base.conversations import Prompt
+from ..base.pairs import Answers
 from ..base.records import Provenance, Run
 from ..base.storage import PathLike, damaged, read_result, write_result
 from ..base.swaps import Swap
 from ..base.tokens import Tokens
 from .branches import Branches
-from .choosing import Scoring
+from .effects import Scoring
 
 # %% ../../nbs/trees/files.ipynb #02faaeac
 KIND, VERSION = "concept tree", 4

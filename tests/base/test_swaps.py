@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 
 import mindcraft_tl as mc
 from mindcraft_tl import Swap
-from mindcraft_tl.base.invisible import invisible_note
 from mindcraft_tl.base.swaps import ByPair, counterfactuals, name_pairs, parse_pairs, rejoin
-from mindcraft_tl.model.engine.packing import pack
+from mindcraft_tl.base.text import invisible_note
+from mindcraft_tl.model.fast.packing import pack
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import mindcraft_tl as mc
 from mindcraft_tl.base.progress import reporting
 from mindcraft_tl.checkpoints.figure import Panel, draw_series
-from mindcraft_tl.checkpoints.point import Origin, Point
+from mindcraft_tl.checkpoints.files import Origin, Point
 from mindcraft_tl.checkpoints.steps import in_order
-from mindcraft_tl.show.canvas import Sheet
+from mindcraft_tl.show.figure import Sheet
 from tests.studies.test_runs import contents
 
 TEXT, PAIRS = "a red cat sat", "red/old cat/dog"

@@ -14,7 +14,7 @@ from servers import free_port, serving
 
 import mindcraft_tl as mc
 from mindcraft_tl.cli.main import main
-from mindcraft_tl.discover import endpoint
+from mindcraft_tl.discover import llm as endpoint
 
 TEXT = "The rich farmer drove 1,200 km/h to New York {x} on Monday"
 KEY = "sk-test-0123456789"

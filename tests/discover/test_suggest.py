@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from transformers import pipeline
 
 import mindcraft_tl as mc
-from mindcraft_tl.discover.local import suggest_locally
+from mindcraft_tl.discover.suggest import suggest_locally
 from mindcraft_tl.discover.words import find_slots
-from mindcraft_tl.model.load import encoders
+from mindcraft_tl.model import encoders
 
 TEXT = "The rich farmer sold three horses to an uncle in Paris on Monday, and then he"
 

@@ -11,8 +11,9 @@ from explained import assert_explained
 from pictures import assert_legible, by_gid
 
 import mindcraft_tl as mc
-from mindcraft_tl.model import Setup, read
-from mindcraft_tl.model.engine.rounding import in_bfloat16
+from mindcraft_tl.model.fast.products import in_bfloat16
+from mindcraft_tl.model.read import read
+from mindcraft_tl.model.setup import Setup
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "pilot/goose", "north/south", "and/but", "she/it"]

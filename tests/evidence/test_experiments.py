@@ -11,10 +11,9 @@ from pictures import assert_legible
 from scipy import stats
 
 import mindcraft_tl as mc
-from mindcraft_tl.evidence.correlation import correlate
-from mindcraft_tl.evidence.inseparable import median_layer
 from mindcraft_tl.evidence.propagation import changed_positions
 from mindcraft_tl.evidence.relations import largest_step_share
+from mindcraft_tl.evidence.statistics import correlate, median_layer
 
 TEXT = "a cat, a hen, a cat."
 

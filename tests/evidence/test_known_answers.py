@@ -10,8 +10,8 @@ from scipy.stats import spearmanr
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.pairs import PromptPair
-from mindcraft_tl.model import Setup
-from mindcraft_tl.trees.methods import READ
+from mindcraft_tl.model.setup import Setup
+from mindcraft_tl.trees.effects import READ
 
 PAIRS = [
     PromptPair.swapped("A cat sat on", mc.Swap("cat", "dog"), ("c", "d")),

@@ -11,7 +11,7 @@ import torch
 import mindcraft_tl as mc
 from mindcraft_tl.evidence.causal import CausalCheck
 from mindcraft_tl.evidence.controls import Controls
-from mindcraft_tl.trees.methods import Activations
+from mindcraft_tl.trees.measurement import Activations
 
 
 @pytest.fixture(scope="module")

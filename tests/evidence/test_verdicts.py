@@ -9,9 +9,10 @@ from explained import assert_explained
 from pictures import assert_legible, by_gid, visible_texts
 
 import mindcraft_tl as mc
-from mindcraft_tl.evidence.changes import PREFIXES, other_rounding
-from mindcraft_tl.evidence.judging import against_others
-from mindcraft_tl.model import Setup, read
+from mindcraft_tl.evidence.stability import PREFIXES, other_rounding
+from mindcraft_tl.evidence.verdicts import against_others
+from mindcraft_tl.model.read import read
+from mindcraft_tl.model.setup import Setup
 
 TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "pilot/goose", "north/south", "and/but", "she/it"]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXT}]

@@ -17,12 +17,12 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.image import imread
 
 import mindcraft_tl as mc
-from mindcraft_tl.base.answers import check_answers
+from mindcraft_tl.base.pairs import check_answers
 from mindcraft_tl.base.progress import progress_bar
 from mindcraft_tl.explorer import bench
-from mindcraft_tl.explorer.answers import as_typed, from_typed
-from mindcraft_tl.explorer.screen import key_of
-from mindcraft_tl.model import Setup, read_heads
+from mindcraft_tl.explorer.panels import as_typed, from_typed, key_of
+from mindcraft_tl.model.read import read_heads
+from mindcraft_tl.model.setup import Setup
 
 TEXT, PAIRS = "An old pilot flew to Rome now", "old/new pilot/goose Rome/Oslo"
 LAYER_2 = [(2, head) for head in range(4)]

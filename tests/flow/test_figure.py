@@ -12,7 +12,7 @@ from pictures import assert_legible, by_gid, visible_texts
 
 import mindcraft_tl as mc
 from mindcraft_tl.flow.alignment import Row
-from mindcraft_tl.flow.lines import shown_rows
+from mindcraft_tl.flow.text import shown_rows
 
 pytestmark = pytest.mark.filterwarnings("error:This plot has")
 

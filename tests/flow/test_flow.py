@@ -15,10 +15,9 @@ from pictures import assert_legible
 from plain_intervals import jackknife_interval, ratio_interval
 
 import mindcraft_tl as mc
-from mindcraft_tl.flow.alignment import align
+from mindcraft_tl.flow.alignment import Word, align, split_words
 from mindcraft_tl.flow.inputs import Text
-from mindcraft_tl.flow.words import Word, split_words
-from mindcraft_tl.model import Setup
+from mindcraft_tl.model.setup import Setup
 
 SAMPLE = Path(__file__).parents[1] / "files" / "flow-v1.mcflow"
 ANIMALS = ["cat", "hen", "owl", "bear", "ox", "emu", "goat", "eel", "yak", "bee", "wolf", "rat"]
@@ -168,7 +167,7 @@ def test_in_half_precision_a_small_effect_is_not_measurable(tiny_folder):
 
 
 def test_a_list_gives_the_mean_by_effect(llama, mean, monkeypatch):
-    monkeypatch.setattr("mindcraft_tl.model.engine.shares.POSITIONS_AT_ONCE", 1)
+    monkeypatch.setattr("mindcraft_tl.model.effect.POSITIONS_AT_ONCE", 1)
     some = mc.concept_flow(llama, TEXTS[:3], OTHERS[:3], components="words")
     singles = [mc.concept_flow(llama, *pair, components="words") for pair in zip(TEXTS[:3], OTHERS, strict=False)]
     weights = [each.effect for each in singles]
@@ -254,7 +253,7 @@ def test_version_2_opens():
 
 @pytest.mark.model
 def test_attention_is_that_of_the_named_heads(model, load_tiny, monkeypatch):
-    monkeypatch.setattr("mindcraft_tl.flow.attention.attention_view", lambda *arguments: arguments)
+    monkeypatch.setattr("mindcraft_tl.flow.result.attention_view", lambda *arguments: arguments)
     flow = mc.concept_flow(model, "A cat is.", "cat/hare", components=True)
     _, patterns, names = flow.attention(model, counterfactual=True)
     _, cache = model.run_with_cache(torch.tensor([flow.pairs[0].tokens[1]]))
@@ -295,7 +294,7 @@ def test_work_is_refused_before_any_pass_and_the_cheaper_way_fits(llama, monkeyp
     text = "A cat is a b c d e f g h."
     limit = 3_000 if hooks else 700
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="rows='roles' needs") as refusal:
-        patch.setattr("mindcraft_tl.flow.build.measure_shares", None)
+        patch.setattr("mindcraft_tl.flow.measure.measure_shares", None)
         mc.concept_flow(llama, text, "cat/dog", fwd_hooks=hooks, max_work=limit)
     cheaper = int(re.search(r"roles' needs ([\d,]+)", str(refusal.value))[1].replace(",", ""))
     # Three rows from positions 2, 6 and 25 of 26, through 3 + 2 + 1 blocks, or twelve whole passes.
@@ -314,7 +313,7 @@ def test_every_way_that_a_refusal_offers_fits(llama):
 
 def test_a_long_list_is_refused_without_being_read_through(llama, monkeypatch):
     texts, aligned = [f"A cat {index % 10} " + "a " * 30 for index in range(10_000)], []
-    monkeypatch.setattr("mindcraft_tl.flow.question.align", lambda *words: aligned.append(words) or align(*words))
+    monkeypatch.setattr("mindcraft_tl.flow.plan.align", lambda *words: aligned.append(words) or align(*words))
     with pytest.raises(ValueError, match="needs about"):
         mc.concept_flow(llama, texts, "cat/dog")
     assert len(aligned) == 20

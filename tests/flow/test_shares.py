@@ -14,7 +14,7 @@ import torch
 from plain_shares import Reference, blocks_of, run
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.engine import layouts
+from mindcraft_tl.model.fast import twin as layouts
 
 pytestmark = pytest.mark.model
 CASES = {

@@ -93,7 +93,7 @@ def test_generated_tokens_get_the_overall_mean_with_or_without_a_cache(model, ll
 
 def test_a_reference_too_large_to_keep_says_so(tiny_folder, monkeypatch):
     model = mc.load(tiny_folder("llama"), device="cpu")
-    monkeypatch.setattr("mindcraft_tl.heads.reference.MAX_KEPT", 100)
+    monkeypatch.setattr("mindcraft_tl.heads.interventions.MAX_KEPT", 100)
     assert "one for all positions but the first" in repr(mc.ablate_heads(model, HEADS, LINED_UP, mean="overall"))
     with pytest.raises(ValueError, match="too large"):
         mc.ablate_heads(model, HEADS, LINED_UP)

@@ -9,9 +9,10 @@ import tiny
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.heads.inputs import as_prompts
-from mindcraft_tl.model.engine import layouts, run_trials
-from mindcraft_tl.model.engine.setup import Setup
+from mindcraft_tl.heads.prompts import as_prompts
+from mindcraft_tl.model import patch as run_trials
+from mindcraft_tl.model.fast import twin as layouts
+from mindcraft_tl.model.setup import Setup
 from tests.model.engine.test_hooks import by_position, state
 
 pytestmark = pytest.mark.model
@@ -109,7 +110,7 @@ def test_no_change_in_is_no_change_out_and_the_model_is_left_as_found(load_tiny)
 
 
 def test_half_precision_is_unembedded_in_float32(tiny_folder):
-    from mindcraft_tl.model.engine.outputs import Outputs
+    from mindcraft_tl.model.outputs import Outputs
 
     model = mc.load(tiny_folder("llama"), "bfloat16", "cpu")
     with torch.no_grad():

@@ -15,9 +15,9 @@ from scipy import stats
 import mindcraft_tl as mc
 from mindcraft_tl.base.storage import write_result
 from mindcraft_tl.heads import find
-from mindcraft_tl.heads.copying import copying_trials
-from mindcraft_tl.heads.samples import PROSE
-from mindcraft_tl.model import Setup
+from mindcraft_tl.heads.find import copying_trials
+from mindcraft_tl.heads.prompts import PROSE
+from mindcraft_tl.model.setup import Setup
 from tests.cli.test_cli import run
 
 ROOT = Path(__file__).parents[2]

@@ -21,7 +21,7 @@ from mindcraft_tl.base.progress import reporting
 from mindcraft_tl.cli.main import main
 from mindcraft_tl.hierarchy import branching, measure
 from mindcraft_tl.hierarchy.contexts import CONTEXTS, guess_kind
-from mindcraft_tl.model import Setup
+from mindcraft_tl.model.setup import Setup
 
 TEMPLATE = "She saw a {} and then she"
 WORDS = ["cat", "cot", "cut", "dog", "dig", "tax", "big tax", "cab", "bat", "$1"]

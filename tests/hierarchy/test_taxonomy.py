@@ -16,9 +16,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import mindcraft_tl as mc
 from mindcraft_tl.hierarchy.agreement import _count_triples, nearness_of, score_triples
 from mindcraft_tl.hierarchy.reading import Reading, split_effects, with_layers
-from mindcraft_tl.hierarchy.splits import Parting
 from mindcraft_tl.hierarchy.structure import driving_contexts, spelling_causes
-from mindcraft_tl.hierarchy.tree import Tree, supported
+from mindcraft_tl.hierarchy.tree import Parting, Tree, supported
 
 WORDS = [f"w{number:02}" for number in range(16)]
 

@@ -15,7 +15,7 @@ from scipy import stats
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.statistics import clustered_error
-from mindcraft_tl.lenses.arithmetic import answered, held_out
+from mindcraft_tl.lenses.accuracy import answered, held_out
 from mindcraft_tl.lenses.questions import load_tasks
 
 PAIRS = [("cats", "cat"), ("dogs", "dog"), ("ice ages", "ice age"), ("oxen", "ox"), ("hens", "hen"), ("rats", "rat")]

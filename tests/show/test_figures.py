@@ -19,7 +19,7 @@ from PIL import Image
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.conversations import check_prompt
-from mindcraft_tl.show.canvas import Sheet
+from mindcraft_tl.show.figure import Sheet
 from mindcraft_tl.show.layout import Block
 from mindcraft_tl.show.palette import pair_style
 from mindcraft_tl.studies.groups import differences, group_tree, survival

@@ -7,8 +7,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgb
 
 import mindcraft_tl
-from mindcraft_tl.show.canvas import Sheet, drawing
-from mindcraft_tl.show.heat_map import SHARES, centred, head_map
+from mindcraft_tl.show.figure import SHARES, Sheet, centred, drawing, head_map
 
 
 @drawing
@@ -37,4 +36,4 @@ def test_a_centred_scale_survives_nothing_to_show():
 
 def test_no_figure_draws_a_heat_map_of_its_own():
     sources = Path(mindcraft_tl.__file__).parent.rglob("*.py")
-    assert [path.name for path in sources if re.search("imshow|pcolor|matshow", path.read_text())] == ["heat_map.py"]
+    assert [path.parent.name for path in sources if re.search("imshow|pcolor|matshow", path.read_text())] == ["show"]

@@ -14,7 +14,7 @@ from explained import assert_explained
 from typesetting import typeset
 
 import mindcraft_tl as mc
-from mindcraft_tl.show.latex import escape
+from mindcraft_tl.show.prose import escape
 from mindcraft_tl.show.result import Result
 from mindcraft_tl.show.table import number, p_value, shown_columns
 from mindcraft_tl.studies.groups import differences, group_tree

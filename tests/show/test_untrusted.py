@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from markupsafe import Markup
 
-from mindcraft_tl.show.markup import Drawing
+from mindcraft_tl.show.report import Drawing
 
 BeautifulSoup = pytest.importorskip("bs4").BeautifulSoup
 NOTEBOOKS = Path(__file__).parents[2] / "nbs"

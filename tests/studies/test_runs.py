@@ -21,7 +21,7 @@ import tiny
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.studies import runner
+from mindcraft_tl.studies import run as runner
 from tests.cli.test_cli import run
 
 WORDS = ["cat", "dog", "red", "old", "sea", "run", "tax", "ink"]

@@ -16,10 +16,9 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 import mindcraft_tl as mc
-from mindcraft_tl.studies.estimates import Estimate, family
-from mindcraft_tl.studies.findings import finding
-from mindcraft_tl.studies.groups import differences, group_tree, survival, take_sample
-from mindcraft_tl.studies.paired import compare_samples
+from mindcraft_tl.studies.groups import compare_samples, differences, group_tree, survival, take_sample
+from mindcraft_tl.studies.statistics import Estimate, family
+from mindcraft_tl.studies.text import finding
 from tests.studies.test_runs import llama, table  # noqa: F401
 
 

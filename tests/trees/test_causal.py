@@ -10,8 +10,11 @@ import torch
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.pairs import PromptPair
-from mindcraft_tl.model import Patch, Setup, ask, measure_shares
-from mindcraft_tl.model.engine import layouts
+from mindcraft_tl.model.effect import measure_shares
+from mindcraft_tl.model.fast import twin as layouts
+from mindcraft_tl.model.read import ask
+from mindcraft_tl.model.setup import Setup
+from mindcraft_tl.model.trial import Patch
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "north/south", "pilot/hen"]

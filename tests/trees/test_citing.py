@@ -9,8 +9,8 @@ import pytest
 from typesetting import typeset
 
 import mindcraft_tl as mc
-from mindcraft_tl.flow.citing import flow_methods
-from mindcraft_tl.trees.citing import tree_methods
+from mindcraft_tl.flow.text import flow_methods
+from mindcraft_tl.trees.text import tree_methods
 
 TEXT, PAIRS = "a red kite flew", "red/old kite/bus"
 MINDCRAFT, PATCHING, LENS, LIBRARY = "tian2025", "vig2020", "feucht2025", "nanda2022"

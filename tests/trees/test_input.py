@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import mindcraft_tl as mc
-from mindcraft_tl.model import Setup
+from mindcraft_tl.model.setup import Setup
 
 pytestmark = pytest.mark.model
 TEXT = "The mayor opened the new bridge"
@@ -55,7 +55,7 @@ def test_bad_input_is_refused_before_the_model_runs(model, changes, error, messa
 def test_many_pairs_on_a_long_text_are_refused_before_they_are_tokenised(model, last, limit, message, monkeypatch):
     seen, tokens = [], Setup.tokens
     monkeypatch.setattr(Setup, "tokens", lambda self, texts: seen.extend(texts) or tokens(self, texts))
-    monkeypatch.setattr("mindcraft_tl.trees.build.MAX_TOKENS", limit)
+    monkeypatch.setattr("mindcraft_tl.trees.measure.MAX_TOKENS", limit)
     with pytest.raises(ValueError, match=message):
         mc.concept_tree(model, f"{TEXT} " + "a" * 160, [*(("mayor", str(n)) for n in range(10_000)), last])
     assert len(seen) < 20

@@ -18,7 +18,8 @@ from explained import assert_explained
 import mindcraft_tl as mc
 from mindcraft_tl.base.pairs import PromptPair
 from mindcraft_tl.heads.scores import CopyingScores
-from mindcraft_tl.model import Setup, ask
+from mindcraft_tl.model.read import ask
+from mindcraft_tl.model.setup import Setup
 from mindcraft_tl.trees.readers import find_readers
 
 pytestmark = pytest.mark.model
@@ -122,7 +123,7 @@ def test_a_word_that_ends_the_prompt(llama, monkeypatch):
         mc.concept_tree(llama, TEXT, [*PAIRS, "she/he"], "read")
     assert mc.concept_tree(llama, TEXT, "she/he", "read", chat=True).branch_layers["she/he"] is not None
     suggested = [mc.Swap("she", "he"), mc.Swap("old", "red")]
-    monkeypatch.setattr("mindcraft_tl.trees.build.suggest_pairs", lambda model, text: suggested)
+    monkeypatch.setattr("mindcraft_tl.trees.measure.suggest_pairs", lambda model, text: suggested)
     assert mc.concept_tree(llama, TEXT, method="read").pairs == ["old/red"]
 
 

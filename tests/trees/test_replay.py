@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.trees.replay import replay
+from mindcraft_tl.trees.branches import replay
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "pilot/goose", "north/Quito"]

@@ -11,8 +11,8 @@ import torch
 from markupsafe import Markup
 
 import mindcraft_tl as mc
-from mindcraft_tl.trees.checks import Check, Doubt, Marks, call_code, listed
-from mindcraft_tl.trees.methods import Activations
+from mindcraft_tl.trees.branches import Check, Doubt, Marks, call_code, listed
+from mindcraft_tl.trees.measurement import Activations
 
 
 def with_scores(tree, curves, distances):

@@ -9,14 +9,13 @@ __all__ = ['KINDS', 'MOST_RESULTS', 'R', 'Several', 'compare']
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar, overload
 
-from .alike import check_alike
 from .flows import FlowComparison, compare_flows, flow_origin
 from .hierarchies import HierarchyComparison, compare_hierarchies, hierarchy_origin
-from .origins import Origin, names_for
+from .result import Origin, check_alike, names_for
 from .trees import TreeComparison, compare_trees, tree_origin
-from ...flow.flow import ConceptFlow
-from ...hierarchy.hierarchy import ConceptHierarchy
-from ...trees.tree import ConceptTree
+from ...flow.result import ConceptFlow
+from ...hierarchy.result import ConceptHierarchy
+from ...trees.result import ConceptTree
 
 # %% ../../../nbs/evidence/compare/build.ipynb #9e74982b
 KINDS: dict[type, tuple[Callable[[Any], Origin], Callable[..., Any]]] = {

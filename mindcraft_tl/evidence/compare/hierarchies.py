@@ -17,15 +17,29 @@ from matplotlib.figure import Figure
 
 from ...base.statistics import interval
 from ...base.text import in_words, plural
-from .alike import ASKING, only_prompts_differ, share_vocabulary
-from .hierarchy_figure import draw_hierarchies
-from .origins import Origin
-from .result import SIDES, Compared, layer_difference, place_of, shift
-from .splits import Followed, Sides, alone_in, differ_beyond_contexts, follow_splits
-from ...hierarchy.hierarchy import ConceptHierarchy
-from ...hierarchy.splits import Parting, Split
-from ...show.canvas import Sheet, Target
-from ...show.columns import Column, interval_columns
+from mindcraft_tl.evidence.compare.result import (
+    ASKING,
+    SIDES,
+    Compared,
+    Origin,
+    layer_difference,
+    only_prompts_differ,
+    place_of,
+    share_vocabulary,
+    shift,
+)
+from mindcraft_tl.evidence.compare.splits import (
+    Followed,
+    Sides,
+    alone_in,
+    differ_beyond_contexts,
+    draw_hierarchies,
+    follow_splits,
+)
+from ...hierarchy.result import ConceptHierarchy
+from ...hierarchy.tree import Parting, Split
+from ...show.figure import Sheet, Target
+from ...show.table import Column, interval_columns
 
 # %% ../../../nbs/evidence/compare/hierarchies.ipynb #7058f8d9
 def hierarchy_origin(hierarchy: ConceptHierarchy) -> Origin:

@@ -12,16 +12,15 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from ...base.checks import warn
 from ...base.statistics import interval, left_out_ratios
 from ...base.text import plural
-from ...base.warning import warn
-from .origins import Origin
-from .result import SIDES, Compared, place_of, shift
-from ..comparison import Comparison, side_by_side
-from ..inseparable import RANKED_LAST, ranks_of
-from ...show.columns import Column, interval_columns
+from .result import SIDES, Compared, Origin, place_of, shift
+from ..statistics import RANKED_LAST, ranks_of
+from ..variants import Comparison, side_by_side
+from ...show.table import Column, interval_columns
+from ...trees.result import ConceptTree
 from ...trees.text import caption
-from ...trees.tree import ConceptTree
 
 # %% ../../../nbs/evidence/compare/trees.ipynb #f7adf228
 def tree_origin(tree: ConceptTree) -> Origin:

@@ -6,10 +6,11 @@ import torch
 import transformers
 
 import mindcraft_tl as mc
-from mindcraft_tl.model import Setup, decode_states
-from mindcraft_tl.model.anatomy import families
-from mindcraft_tl.model.anatomy.architecture import attention_layers
-from mindcraft_tl.model.weights.matrices import head_weights
+from mindcraft_tl.model import anatomy as families
+from mindcraft_tl.model.anatomy import attention_layers
+from mindcraft_tl.model.outputs import decode_states
+from mindcraft_tl.model.setup import Setup
+from mindcraft_tl.model.weights import head_weights
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north at six.", "old/shy north/south"

@@ -15,9 +15,9 @@ import tiny
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.anatomy.architecture import attention_layers
-from mindcraft_tl.model.engine.read import read_attention
-from mindcraft_tl.model.engine.setup import Setup
+from mindcraft_tl.model.anatomy import attention_layers
+from mindcraft_tl.model.read import read_attention
+from mindcraft_tl.model.setup import Setup
 from tests.flow.test_shares import check as check_flow
 
 pytestmark = pytest.mark.model

@@ -9,7 +9,7 @@ import tiny
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.trees.panels import curve_markup, heads_markup
+from mindcraft_tl.trees.figure import curve_markup, heads_markup
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north at six.", "old/shy pilot/goose north/south six/ten at/by"

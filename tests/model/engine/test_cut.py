@@ -9,8 +9,10 @@ import torch
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.pairs import PromptPair
-from mindcraft_tl.model import Setup, ask, cut, measure_reading, reading_heads
-from mindcraft_tl.model.engine import layouts
+from mindcraft_tl.model.cut import cut, measure_reading, reading_heads
+from mindcraft_tl.model.fast import twin as layouts
+from mindcraft_tl.model.read import ask
+from mindcraft_tl.model.setup import Setup
 
 pytestmark = pytest.mark.model
 TEXT, SWAP = "a cat and a cat, so it", mc.Swap("cat", "horse")

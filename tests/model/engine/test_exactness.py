@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.engine import layouts
+from mindcraft_tl.model.fast import twin as layouts
 
 pytestmark = pytest.mark.model
 

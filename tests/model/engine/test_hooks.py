@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.anatomy.hooks import modules_of
+from mindcraft_tl.model.hooks import modules_of
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "north/south", "pilot/goose"]

@@ -10,10 +10,9 @@ import tiny
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.engine.lock import Visit
-from mindcraft_tl.model.engine.read import read
-from mindcraft_tl.model.engine.setup import Setup
-from mindcraft_tl.model.engine.twins import Twin
+from mindcraft_tl.model.fast.twin import Twin
+from mindcraft_tl.model.read import read
+from mindcraft_tl.model.setup import Setup, Visit
 from tests.model.engine.test_hooks import HOOKS, PAIRS, TEXT, state
 
 pytestmark = pytest.mark.model

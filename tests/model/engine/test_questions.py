@@ -7,8 +7,12 @@ import torch
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.pairs import PromptPair
-from mindcraft_tl.model import Patch, Setup, ask, measure_effects, measure_shares, sites
-from mindcraft_tl.model.anatomy.sites import RESID_OUT
+from mindcraft_tl.model import sites
+from mindcraft_tl.model.effect import measure_effects, measure_shares
+from mindcraft_tl.model.read import ask
+from mindcraft_tl.model.setup import Setup
+from mindcraft_tl.model.sites import RESID_OUT
+from mindcraft_tl.model.trial import Patch
 
 FRANCE = mc.Swap("France", "Italy")
 
@@ -28,7 +32,7 @@ def test_a_closing_space_stays_only_where_it_is_meant(gpt2, monkeypatch):
     pairs = [PromptPair.swapped("France is ", FRANCE), PromptPair("It is", "It is "), PromptPair("a:\n  ", "b:\n  ")]
     assert [pair.counterfactual for pair in ask(setup, pairs)] == ["Italy is", "It is ", "b:\n  "]
     space = torch.eye(gpt2.cfg.d_vocab, 1).roll(gpt2.to_single_token(" ")).T.repeat(2, 1)
-    monkeypatch.setattr("mindcraft_tl.model.engine.questions.predict", lambda *_: space)
+    monkeypatch.setattr("mindcraft_tl.model.read.predict", lambda *_: space)
     assert ask(setup, pairs[:1])[0].counterfactual == "Italy is "
 
 

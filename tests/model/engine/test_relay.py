@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.model import Setup, cut
+from mindcraft_tl.model.cut import cut
+from mindcraft_tl.model.setup import Setup
 
 pytestmark = pytest.mark.model
 PROMPTS = [(0, 70, word, 80, 90) for word in (71, 72, 73)] + [(0, 70, 74, 75, 80, 90)]

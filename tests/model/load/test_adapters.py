@@ -14,9 +14,8 @@ import transformers
 from transformer_lens.model_bridge import TransformerBridge
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.weights.fingerprints import weights_checksum
-from mindcraft_tl.model.weights.matrices import head_weights
-from mindcraft_tl.model.weights.provenance import provenance
+from mindcraft_tl.model.identity import provenance, weights_checksum
+from mindcraft_tl.model.weights import head_weights
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 TEXT, PAIRS = "The old pilot flew north at six.", "old/shy pilot/goose north/south"

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import mindcraft_tl as mc
-from mindcraft_tl.model import provenance
+from mindcraft_tl.model.identity import provenance
 
 COMMIT = "2b" * 20
 

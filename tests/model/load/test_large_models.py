@@ -14,8 +14,8 @@ import transformers
 
 import mindcraft_tl as mc
 from mindcraft_tl.cli.main import main
-from mindcraft_tl.model.engine import layouts
-from mindcraft_tl.model.weights.fingerprints import weights_checksum
+from mindcraft_tl.model.fast import twin as layouts
+from mindcraft_tl.model.identity import weights_checksum
 
 pytestmark = pytest.mark.model
 needs_offloading = pytest.mark.skipif(tiny.HAS_HOOKED, reason="offloading needs TransformerLens 4")
@@ -61,7 +61,7 @@ def test_a_model_that_is_all_on_disk_computes_and_writes_the_same(name, tiny_fol
 
 @needs_offloading
 def test_your_own_bridge_with_a_convolution_on_disk_is_refused(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("mindcraft_tl.model.load.bridging.fetch_mixers", lambda network: None)
+    monkeypatch.setattr("mindcraft_tl.model.pretrained.fetch_mixers", lambda network: None)
     with pytest.raises(ValueError, match="convolutions .* are on disk"):
         mc.load(tiny_folder("qwen3.5"), device_map={"": "disk"}, offload_folder=tmp_path)
 
@@ -148,7 +148,7 @@ def with_room_for(model, tokens, monkeypatch, error=torch.OutOfMemoryError):
         return forward(x)
 
     monkeypatch.setitem(vars(mlp), "forward", limited)
-    monkeypatch.setattr("mindcraft_tl.model.engine.setup.wrappers_among", lambda modules: {})  # or it would be a hook
+    monkeypatch.setattr("mindcraft_tl.model.setup.wrappers_among", lambda modules: {})  # or it would be a hook
     monkeypatch.setattr("gc.collect", lambda: 0)  # a second each time, late in a session
     return sizes
 

@@ -12,9 +12,8 @@ import transformers
 from transformer_lens.model_bridge import TransformerBridge
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.text.bos import leading_tokens
-from mindcraft_tl.model.weights.fingerprints import weights_checksum
-from mindcraft_tl.model.weights.provenance import provenance
+from mindcraft_tl.model.identity import provenance, weights_checksum
+from mindcraft_tl.model.text import leading_tokens
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north at six.", "old/shy pilot/goose north/south"

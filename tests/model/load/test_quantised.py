@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.records import QUANTISED
-from mindcraft_tl.model import provenance
+from mindcraft_tl.model.identity import provenance
 
 TEXT = "a red cat sat on"
 

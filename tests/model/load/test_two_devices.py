@@ -12,7 +12,7 @@ import two_devices
 from public_calls import CALLS, PAIRS, TEXT
 
 import mindcraft_tl as mc
-from mindcraft_tl.model import provenance
+from mindcraft_tl.model.identity import provenance
 
 pytestmark = pytest.mark.skipif(not two_devices.AVAILABLE, reason="this PyTorch has no Python back end")
 

@@ -11,8 +11,8 @@ import torch
 
 import mindcraft_tl as mc
 from mindcraft_tl.cli.main import main
-from mindcraft_tl.model.engine.setup import Setup
-from mindcraft_tl.trees.replay import replay
+from mindcraft_tl.model.setup import Setup
+from mindcraft_tl.trees.branches import replay
 
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content | trim }}</s>\n{% endfor %}"
@@ -112,7 +112,7 @@ def test_a_template_is_told_one_date_and_an_older_tree_is_checked_on_its_own(cha
     tree = mc.concept_tree(chat, "Is it cold?", "cold/warm", chat=True)
     assert chat.tokenizer.decode(tree.tokens[0]).startswith("<s>26 Jul 2024")
     with monkeypatch.context() as patch:
-        patch.setattr("mindcraft_tl.model.text.prompts.TEMPLATE_DAY", then)
+        patch.setattr("mindcraft_tl.model.text.TEMPLATE_DAY", then)
         older = mc.concept_tree(chat, "Is it cold?", "cold/warm", chat=True)
     assert Setup.like(chat, older.run).day == then
     older = replace(older, run=replace(older.run, template_day=None))

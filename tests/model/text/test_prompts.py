@@ -10,8 +10,8 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import mindcraft_tl as mc
-from mindcraft_tl.model import Setup
-from mindcraft_tl.model.text.labels import token_labels
+from mindcraft_tl.model.setup import Setup
+from mindcraft_tl.model.text import token_labels
 
 TEXT = "Is it cold?"
 TURNS = "{% for m in messages %}<{{ m.role }}>REPLY{{ m.content }}<end>{% endfor %}"

@@ -9,7 +9,8 @@ import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 import mindcraft_tl as mc
-from mindcraft_tl.model import Setup, provenance
+from mindcraft_tl.model.identity import provenance
+from mindcraft_tl.model.setup import Setup
 
 pytestmark = pytest.mark.model
 FILES = Path(__file__).parents[2] / "files"

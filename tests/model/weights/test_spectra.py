@@ -7,8 +7,8 @@ import tiny
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.anatomy.architecture import is_bridge
-from mindcraft_tl.model.weights import spectra
+from mindcraft_tl.model import weights as spectra
+from mindcraft_tl.model.anatomy import is_bridge
 
 pytestmark = pytest.mark.model
 

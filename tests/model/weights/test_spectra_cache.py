@@ -9,7 +9,7 @@ import tiny
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.weights import spectra
+from mindcraft_tl.model import weights as spectra
 
 
 @pytest.fixture

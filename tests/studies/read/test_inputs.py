@@ -12,10 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindcraft_tl.studies.read.earlier import FirstReader, SecondReader
-from mindcraft_tl.studies.read.inputs import read_items
-from mindcraft_tl.studies.read.reader import Reader
-from mindcraft_tl.studies.read.spool import identity, spooled
+from mindcraft_tl.studies.files import identity, spooled
+from mindcraft_tl.studies.read import FirstReader, Reader, SecondReader, read_items
 
 HEADER = ["id", "text", "word", "replacement", "group"]
 ROWS = [

@@ -8,8 +8,7 @@ import pytest
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.tables import open_table
-from mindcraft_tl.studies.read.earlier import SecondReader
-from mindcraft_tl.studies.read.inputs import read_items
+from mindcraft_tl.studies.read import SecondReader, read_items
 from tests.studies.read.test_inputs import answers, contents, read, texts
 
 FACT = {"prompt": "{} lies in", "subject": "Oslo", "target_true": {"str": "Norway"}, "target_new": {"str": "Peru"}}
