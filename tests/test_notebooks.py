@@ -11,6 +11,7 @@ import tiny
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+import mindcraft_tl as mc
 from mindcraft_tl.model import load as loading
 from mindcraft_tl.model.identity import weights_checksum
 from mindcraft_tl.model.setup import Setup
@@ -52,6 +53,7 @@ def lent_models(spare_models, monkeypatch):
         return lent[name][0]
 
     monkeypatch.setattr(loading, "load", lend)
+    monkeypatch.setattr(mc, "load", lend)
     yield
     spare_models.update({name: (model, state) for name, (model, state) in lent.items() if state_of(model) == state})
 

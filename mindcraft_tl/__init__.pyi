@@ -1,0 +1,55 @@
+# The public names. Type checkers read this list, and so does __init__.py.
+
+from .base.pairs import Foil as Foil
+from .base.swaps import Swap as Swap
+from .checkpoints.result import Series as Series
+from .checkpoints.run import series as series
+from .circuits.check import circuit_check as circuit_check
+from .discover.suggest import suggest_pairs as suggest_pairs
+from .evidence.causal import causal_check as causal_check
+from .evidence.compare.build import compare as compare
+from .evidence.controls import controls as controls
+from .evidence.probe import probe_check as probe_check
+from .evidence.propagation import additivity as additivity
+from .evidence.propagation import propagation as propagation
+from .evidence.relations import embedding_distance as embedding_distance
+from .evidence.relations import sharpness as sharpness
+from .evidence.stability import stability as stability
+from .evidence.variants import highlight as highlight
+from .evidence.variants import sweep as sweep
+from .evidence.verdicts import verdicts as verdicts
+from .explorer.widget import explore as explore
+from .flow.inputs import Text as Text
+from .flow.measure import concept_flow as concept_flow
+from .flow.result import ConceptFlow as ConceptFlow
+from .heads.interventions import ablate_heads as ablate_heads
+from .heads.interventions import patch_heads as patch_heads
+from .heads.scan import scan_heads as scan_heads
+from .heads.sets import head_attention as head_attention
+from .hierarchy.measure import concept_hierarchy as concept_hierarchy
+from .hierarchy.result import ConceptHierarchy as ConceptHierarchy
+from .lenses.accuracy import AnalogyScores as AnalogyScores
+from .lenses.analogies import analogies as analogies
+from .lenses.analogies import analogy as analogy
+from .lenses.lens import HeadScores as HeadScores
+from .lenses.lens import Lens as Lens
+from .lenses.lens import LensTable as LensTable
+from .lenses.lens import find_heads as find_heads
+from .lenses.lens import lens as lens
+from .lenses.tree import LensTree as LensTree
+from .lenses.tree import lens_tree as lens_tree
+from .model.load import load as load
+from .model.weights import Spectrum as Spectrum
+from .model.weights import value_spectrum as value_spectrum
+from .steering.check import steering_check as steering_check
+from .steering.directions import Direction as Direction
+from .steering.directions import concept_direction as concept_direction
+from .steering.steer import steer as steer
+from .studies.result import Study as Study
+from .studies.run import study as study
+from .trees.measure import concept_tree as concept_tree
+from .trees.method import Method as Method
+from .trees.result import ConceptTree as ConceptTree
+from .trees.scores import concept_paths as concept_paths
+
+__version__: str
