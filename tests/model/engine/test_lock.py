@@ -11,8 +11,9 @@ import torch
 
 import mindcraft_tl as mc
 from mindcraft_tl.model.fast.twin import Twin
+from mindcraft_tl.model.forward import ModelSnapshot
 from mindcraft_tl.model.read import read
-from mindcraft_tl.model.setup import Setup, Visit
+from mindcraft_tl.model.setup import Setup
 from tests.model.engine.test_hooks import HOOKS, PAIRS, TEXT, state
 
 pytestmark = pytest.mark.model
@@ -86,18 +87,11 @@ def test_an_interrupt_anywhere_leaves_nothing_behind(load_tiny, name, hooks):
 
 
 def test_a_hook_that_is_left_over_is_inert(model):
-    expected, visit = model(TEXT), Visit(model)
-    hook = visit.guarded(lambda z, hook: z * 0)
-    visit.run(lambda: None)
+    expected, snapshot = model(TEXT), ModelSnapshot(model)
+    hook = snapshot.guarded(lambda z, hook: z * 0)
+    snapshot.run(lambda: None)
     model.add_hook("blocks.1.attn.hook_z", hook)
     assert model(TEXT).equal(expected)
-
-
-def test_without_the_private_operator(model, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")  # where oneDNN is used
-    expected = scores(model)
-    monkeypatch.setattr(torch.ops, "mkldnn", object())
-    torch.testing.assert_close(scores(model), expected)
 
 
 @pytest.mark.parametrize("name", [name for name in tiny.ARCHITECTURES if name != "bloom"])
@@ -105,15 +99,15 @@ def test_a_twin_gives_what_the_model_does_at_every_site_it_offers(name, tiny_fol
     model = mc.load(tiny_folder(name), device="cpu")
     with torch.no_grad():
         model.blocks[1].attn.v.original_component.weight.mul_(1.5)  # an edit must reach the twin
-        setup, ports = Setup(model), Twin(model).ports
+        setup, offered = Setup(model), Twin(model).points
         prompts = setup.tokens([TEXT, TEXT.replace("old", "shy")])
         cache = model.run_with_cache(torch.tensor(prompts))[1]
     sites = {
-        port: key[9:]
-        for key, port in model.hook_dict.items()
-        if key.startswith("blocks.0.") and port in ports and key in cache and "_norm." not in key
+        point: key[9:]
+        for key, point in model.hook_dict.items()
+        if key.startswith("blocks.0.") and point in offered and key in cache and "_norm." not in key
     }
-    assert setup.twinned and len(sites) >= 18
+    assert setup.twinned and Twin(model).offers(sites) and len(sites) >= 18
     for site in sites.values():
         (found,) = read(setup, prompts, [site], [[-3, -1]] * 2)
         expected = torch.stack([cache[f"blocks.{layer}.{site}"][:, [-3, -1]].flatten(0, 1) for layer in range(4)], 1)

@@ -60,7 +60,7 @@ def logits(setup):
 
 def alone(model, hooks):
     setup = Setup(model, fwd_hooks=hooks)
-    setup.sharings.clear()
+    setup.relay_modes.clear()
     return logits(setup)[0]
 
 
