@@ -58,8 +58,9 @@ def _callers(*functions: str) -> list[FrameType]:
         frame = frame.f_back
     return frames
 
-# %% ../../../nbs/model/fast/internals.ipynb #8d3098c5
+# %% ../../../nbs/model/fast/internals.ipynb #fe11d814
 def _read_forward() -> RunningCall:
+    """From the model's running `forward`. A hook is shown neither the tokens nor the mask in any other way."""
     for frame in _callers("forward"):
         model: Any = frame.f_locals.get("self")
         if not hasattr(type(model), "run_with_hooks"):  # a part of the model
@@ -74,11 +75,12 @@ def _read_forward() -> RunningCall:
             raise _library_changed(f"{frame.f_code.co_qualname} does not call forward")
     return RunningCall()
 
-# %% ../../../nbs/model/fast/internals.ipynb #24d87f4e
-_notes = WeakIdKeyDictionary()
+# %% ../../../nbs/model/fast/internals.ipynb #6203718f
+_notes = WeakIdKeyDictionary()  # by an object that one generation made, so they end with it
 
 
 def _read_stack() -> RunningCall:
+    """For a call of the user's own. Only the stack tells the next step of a generation from a longer prompt."""
     call = _read_forward()
     generating = _callers("generate", "generate_stream")
     if not generating:
