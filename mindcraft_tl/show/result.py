@@ -18,8 +18,10 @@ from .figure import Target, picture_and_text
 from .labels import short_names
 from .table import Column, latex_table
 
-# %% ../../nbs/show/result.ipynb #e13fb1d9
+# %% ../../nbs/show/result.ipynb #3c89c6a8
 class Result(ABC):
+    """The base of every result."""
+
     @abstractmethod
     def to_frame(self) -> pd.DataFrame: ...
 
@@ -54,17 +56,19 @@ class Result(ABC):
         `table` is another of its tables, or some rows and columns of one. `digits` fixes the decimals. `unicode` keeps
         characters that only XeLaTeX and LuaLaTeX print.
         """
-        frame = self._table() if table is None else table
+        frame = self.table() if table is None else table
         return latex_table(frame, self.columns, self.notes, caption, label, digits, unicode)
 
     def _table(self) -> pd.DataFrame:
         return self.to_frame()
 
     def __repr__(self) -> str:
-        table = self._table().rename(columns=printable)
+        table = self.table().rename(columns=printable)
         texts = {name: list(map(str, table[name])) for name in table.select_dtypes(exclude=["number", "bool"])}
-        shown = (cell for cells in texts.values() for cell in (*cells[:20], *cells[-20:]))
-        short = short_names(shown, 80)
+        printed = []
+        for cells in texts.values():
+            printed += cells[:20] + cells[-20:]  # pandas leaves out the middle of a longer table
+        short = short_names(printed, 80)
         for name, cells in texts.items():
             table[name] = [short.get(cell, cell) for cell in cells]
         text = table.to_string(index=False, max_rows=40, float_format="{:.3g}".format)

@@ -20,7 +20,6 @@ from PIL import Image
 import mindcraft_tl as mc
 from mindcraft_tl.base.conversations import check_prompt
 from mindcraft_tl.show.figure import Sheet
-from mindcraft_tl.show.layout import Block
 from mindcraft_tl.show.palette import pair_style
 from mindcraft_tl.studies.groups import differences, group_tree, survival
 from mindcraft_tl.trees.figure import draw_tree
@@ -174,19 +173,14 @@ def test_underlines_stay_under_their_words(tree, options):
         assert underlined(figure, **options) == sorted(WORDS)
 
 
-def test_underlines_match_the_ink(tree, monkeypatch):
-    figure, draw = tree.plot(), Block.draw
+def test_underlines_match_the_ink(tree):
+    figure = tree.plot()
     figure.set_size_inches(3.3, 2.5)
-
-    def with_monday_picked_out(block, renderer):
-        for part in block.get_children():
-            if isinstance(part, Text) and part.get_text() == "Monday":
-                part.set_color("red")
-            elif part.get_color() == pair_style(3)["color"]:
-                part.set_color("blue")
-        draw(block, renderer)
-
-    monkeypatch.setattr(Block, "draw", with_monday_picked_out)
+    for artist in drawn(figure, dpi=200):
+        if isinstance(artist, Text) and artist.get_text() == "Monday":
+            artist.set_color("red")
+        elif artist.get_gid() == "underline" and artist.get_color() == pair_style(3)["color"]:
+            artist.set_color("blue")
     figure.savefig(png := io.BytesIO(), dpi=200)
     pixels = np.array(Image.open(png))[..., :3].astype(int)
     red, blue = (np.nonzero(abs(pixels - colour).sum(-1) < 90) for colour in ((255, 0, 0), (0, 0, 255)))

@@ -158,3 +158,7 @@ def test_what_to_latex_refuses(results):
 def test_cells_that_differ_only_in_spacing_look_different():
     frame = pd.DataFrame({"a": ["x y", "two  spaces"], "b": ["x  y", "x y "]})
     assert [column.cells for column in shown_columns(frame, {})] == [["x y", "two  spaces"], ["x␣␣y", "x y␣"]]
+
+
+def test_a_table_of_nothing_but_empty_problems_keeps_that_column(results):
+    assert "\nproblem " in results[0].to_latex(pd.DataFrame({"problem": ["", ""]}))

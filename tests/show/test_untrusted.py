@@ -33,4 +33,4 @@ def test_every_stored_output_reads_well():
             unsafe = {kind for kind in data if "svg" in kind or "javascript" in kind}
             if lost := unsafe | garbled("".join(data.get("text/html", ""))):
                 found[path.relative_to(NOTEBOOKS).as_posix()] = lost
-    assert not found, "Display these as a show.markup.Drawing."
+    assert not found, "Display these as a show.report.Drawing."
