@@ -117,9 +117,9 @@ class ShownColumn:
         """In characters, if the heading is broken at its spaces."""
         return max(map(len, self.heading.split() + self.cells), default=0)
 
-# %% ../../nbs/show/table.ipynb #83d9b7f4
+# %% ../../nbs/show/table.ipynb #0ce44b5e
 def shown_columns(frame: pd.DataFrame, meanings: Mapping[str, Column], digits: int | None = None) -> list[ShownColumn]:
-    """The columns of `frame`, as text. An empty `problem` beside others is left out. Cells that differ look different."""
+    """The columns of `frame`, as text, without an empty `problem` beside others. Cells that differ look different."""
     if frame.index.names != [None]:
         frame = frame.reset_index()
     problems = list(map(bool, frame["problem"].fillna(""))) if "problem" in frame else [False] * len(frame)
