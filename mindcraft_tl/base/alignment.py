@@ -13,42 +13,49 @@ from jaxtyping import Int
 
 from .tokens import shared_prefix, shared_suffix
 
-# %% ../../nbs/base/alignment.ipynb #5cd94111
+# %% ../../nbs/base/alignment.ipynb #3b3456e9
 MAX_WORDS = 4_000  # from the first difference to the last
 
 
-def _distances(ours: Sequence[int], theirs: Sequence[int]) -> Int[np.ndarray, "ours theirs"]:
-    """The edit distance between every two beginnings."""
-    if (longest := max(len(ours), len(theirs))) > MAX_WORDS:
+def _edit_distances(a: Sequence[int], b: Sequence[int]) -> Int[np.ndarray, "a b"]:
+    """Between every beginning of `a` and every beginning of `b`."""
+    longest = max(len(a), len(b))
+    if longest > MAX_WORDS:
         raise ValueError(
             f"The prompts differ over {longest:,} words, and at most {MAX_WORDS:,} can be aligned. "
             "Bring the differences closer together, or make one at a time."
         )
-    steps, others = np.arange(len(theirs) + 1), np.array(theirs)
-    table = np.empty((len(ours) + 1, len(steps)), np.int16)
+    others = np.array(b)
+    steps = np.arange(len(b) + 1)
+    table = np.empty((len(a) + 1, len(steps)), np.int16)
     table[0] = steps
-    for i, word in enumerate(ours):
-        best = np.concatenate([[i + 1], np.minimum(table[i, 1:] + 1, table[i, :-1] + (others != word))])
-        table[i + 1] = np.minimum.accumulate(best - steps) + steps
+    for i, word in enumerate(a):
+        dropped = table[i, 1:] + 1
+        replaced = table[i, :-1] + (others != word)
+        best = np.concatenate([[i + 1], np.minimum(dropped, replaced)])
+        table[i + 1] = np.minimum.accumulate(best - steps) + steps  # or words are added, at one edit each
     return table
 
-# %% ../../nbs/base/alignment.ipynb #b3a82ec7
+# %% ../../nbs/base/alignment.ipynb #94b63433
 def matching_places(ours: Sequence[int], theirs: Sequence[int]) -> list[tuple[int, int]]:
     """The places of the words that both have."""
     start = shared_prefix(ours, theirs)
     end = shared_suffix(ours[start:], theirs[start:])
-    a, b = ours[start : len(ours) - end], theirs[start : len(theirs) - end]
-    table = _distances(a, b)
+    matches = [(place, place) for place in range(start)]
+    matches += [(len(ours) - back, len(theirs) - back) for back in range(1, end + 1)]
+
+    a = ours[start : len(ours) - end]
+    b = theirs[start : len(theirs) - end]
+    table = _edit_distances(a, b)
     i, j = len(a), len(b)
-    middle = []
     while i and j:
         if table[i, j] == table[i - 1, j - 1] + (a[i - 1] != b[j - 1]):
-            i, j = i - 1, j - 1
+            i -= 1
+            j -= 1
             if a[i] == b[j]:
-                middle.append((start + i, start + j))
+                matches.append((start + i, start + j))
         elif table[i, j] == table[i - 1, j] + 1:
             i -= 1
         else:
             j -= 1
-    closing = [(len(ours) - back, len(theirs) - back) for back in range(end, 0, -1)]
-    return [*((place, place) for place in range(start)), *reversed(middle), *closing]
+    return sorted(matches)

@@ -6,24 +6,24 @@
 __all__ = ['Prompt', 'PromptLike', 'T', 'Turn', 'Conversation', 'contents', 'rewrite', 'ending_with', 'fill', 'check_prompt',
            'check_prompts', 'framed']
 
-# %% ../../nbs/base/conversations.ipynb #e3d5aa3d
+# %% ../../nbs/base/conversations.ipynb #2ca4c035
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import starmap
 from typing import Any, TypeAlias, TypeVar, cast
 
 from .checks import check_text
 from .text import printable
 
-# %% ../../nbs/base/conversations.ipynb #76a972be
+# %% ../../nbs/base/conversations.ipynb #6766632b
 @dataclass(frozen=True)
 class Turn:
     role: str
     content: str
 
-# %% ../../nbs/base/conversations.ipynb #90613a65
+
 @dataclass(frozen=True, repr=False)
 class Conversation:
     """Turns of a chat. A last turn of the assistant is a prefill, which the model continues."""
@@ -48,81 +48,93 @@ class Conversation:
 Prompt: TypeAlias = str | Conversation
 PromptLike: TypeAlias = Prompt | Sequence[Mapping[str, Any]]
 
-# %% ../../nbs/base/conversations.ipynb #3f14d66d
+# %% ../../nbs/base/conversations.ipynb #7dc35076
 def contents(text: Prompt) -> list[tuple[int, int]]:
     """The spans of `str(text)` that the user wrote."""
     if isinstance(text, str):
         return [(0, len(text))]
-    ends = accumulate(len(f"{turn.role}: {turn.content}\n") for turn in text.turns)
-    return [(end - 1 - len(turn.content), end - 1) for turn, end in zip(text.turns, ends, strict=True)]
+    spans = []
+    end = -1
+    for turn in text.turns:
+        start = end + len(f"\n{turn.role}: ")
+        end = start + len(turn.content)
+        spans.append((start, end))
+    return spans
 
-# %% ../../nbs/base/conversations.ipynb #f9d0d711
+# %% ../../nbs/base/conversations.ipynb #b7b30e64
 T = TypeVar("T", bound=Prompt)
 
 
 def rewrite(text: T, edits: Iterable[tuple[int, int, str]]) -> T:
     """`text` with each (start, end, new) of `str(text)` replaced. Edits are in order, and within the contents."""
-    whole, waiting, parts = str(text), deque(edits), []
-    for done, last in contents(text):
+    whole = str(text)
+    waiting = deque(edits)
+    parts = []
+    for done, part_end in contents(text):
         pieces = []
-        while waiting and waiting[0][1] <= last:
+        while waiting and waiting[0][1] <= part_end:
             start, end, new = waiting.popleft()
             pieces += [whole[done:start], new]
             done = end
-        parts.append("".join(pieces) + whole[done:last])
+        parts.append("".join(pieces) + whole[done:part_end])
     if isinstance(text, Conversation):
-        turns = (Turn(turn.role, part) for turn, part in zip(text.turns, parts, strict=True))
-        return cast(T, Conversation(tuple(turns)))
+        roles = [turn.role for turn in text.turns]
+        return cast(T, Conversation(tuple(map(Turn, roles, parts))))
     return cast(T, parts[0])
 
-# %% ../../nbs/base/conversations.ipynb #03edac9d
-def ending_with(text: T, ending: str) -> T:
-    return rewrite(text, [(len(str(text)), len(str(text)), ending)])
 
-# %% ../../nbs/base/conversations.ipynb #b88af2da
+def ending_with(text: T, ending: str) -> T:
+    end = len(str(text))
+    return rewrite(text, [(end, end, ending)])
+
+
 def fill(template: T, word: str) -> T:
     """`template` with `word` for each {}."""
-    return rewrite(template, [(*slot.span(), word) for slot in re.finditer(r"\{\}", str(template))])
+    slots = re.finditer(r"\{\}", str(template))
+    return rewrite(template, [(*slot.span(), word) for slot in slots])
 
-# %% ../../nbs/base/conversations.ipynb #ee359cec
+# %% ../../nbs/base/conversations.ipynb #e7c1ea9f
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
 def _turn(number: int, message: object) -> Turn:
     if not (isinstance(message, Mapping) and {"role", "content"} <= message.keys()):
         raise TypeError(
-            f"A text is a string, or a list of messages such as {{'role': 'user', 'content': 'Hello'}}. "
+            "A text is a string, or a list of messages such as {'role': 'user', 'content': 'Hello'}. "
             f"Item {number} of this list is {printable(repr(message), 60)}."
         )
     role, content = message["role"], message["content"]
-    if others := [key for key, value in message.items() if key not in ("role", "content") and value]:
-        raise ValueError(f"Message {number} has {others[0]!r}, and only a role and a content can be run. Leave it out.")
+    for key, value in message.items():
+        if key not in ("role", "content") and value:
+            raise ValueError(f"Message {number} has {key!r}, and only a role and a content can be run. Leave it out.")
     if not (isinstance(role, str) and re.fullmatch(r"\s*\w{1,30}\s*", role)):
         raise ValueError(f"Message {number} has the role {role!r}. Use 'system', 'user' or 'assistant'.")
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
+    if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise TypeError(f"The content of message {number} must be text, not {printable(repr(content), 60)}.")
     return Turn(role.strip().lower(), content)
 
-# %% ../../nbs/base/conversations.ipynb #3d9841c5
+
 def check_prompt(text: object) -> Prompt:
     """A checked string or conversation."""
     if isinstance(text, list | tuple) and text:
-        text = Conversation(tuple(_turn(number, message) for number, message in enumerate(text)))
+        text = Conversation(tuple(starmap(_turn, enumerate(text))))
     if not isinstance(text, Conversation):
         return check_text(text)
     check_text("".join(turn.content for turn in text.turns))
     return text
 
-# %% ../../nbs/base/conversations.ipynb #3dab3236
+
 def check_prompts(texts: PromptLike | Iterable[PromptLike]) -> list[Prompt]:
     """One text or several. A list of messages is one."""
     listed: list[object] = [texts] if isinstance(texts, str | Conversation | Mapping) else list(texts)
-    return (
-        [check_prompt(listed)] if listed and isinstance(listed[0], Mapping) else [check_prompt(each) for each in listed]
-    )
+    if listed and isinstance(listed[0], Mapping):
+        return [check_prompt(listed)]
+    return list(map(check_prompt, listed))
 
-# %% ../../nbs/base/conversations.ipynb #d5080956
+# %% ../../nbs/base/conversations.ipynb #f2daffa9
 def framed(text: Prompt, system: str | None = None, prefill: str | None = None) -> Prompt:
     """`text` as a user's turn, after a system prompt and before a prefill; as it is, if neither is given."""
     if system is None and prefill is None:
@@ -130,6 +142,8 @@ def framed(text: Prompt, system: str | None = None, prefill: str | None = None) 
     turns = text.turns if isinstance(text, Conversation) else (Turn("user", text),)
     if (system is not None and turns[0].role == "system") or (prefill is not None and turns[-1].role == "assistant"):
         raise ValueError("The conversation has a system prompt or a prefill of its own. Give each only once.")
-    before = () if system is None else (Turn("system", system),)
-    after = () if prefill is None else (Turn("assistant", prefill),)
-    return check_prompt(Conversation((*before, *turns, *after)))
+    if system is not None:
+        turns = (Turn("system", system), *turns)
+    if prefill is not None:
+        turns = (*turns, Turn("assistant", prefill))
+    return check_prompt(Conversation(turns))

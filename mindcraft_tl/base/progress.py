@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 from tqdm import tqdm
 
-# %% ../../nbs/base/progress.ipynb #f55fc4ab
+# %% ../../nbs/base/progress.ipynb #9c95ffe4
 Listener: TypeAlias = Callable[[str, float | None], None]  # what is being done, and how much of it is
 _listener = ContextVar[Listener | None]("listener", default=None)
 
@@ -32,12 +32,13 @@ def reporting(listener: Listener) -> Iterator[None]:
 
 def announce(message: str) -> None:
     """Say what is about to take long."""
-    if listener := _listener.get():
+    listener = _listener.get()
+    if listener:
         listener(message, None)
     else:
         print(message, file=sys.stderr)
 
-# %% ../../nbs/base/progress.ipynb #a2cddd7a
+# %% ../../nbs/base/progress.ipynb #e5eac508
 class Bar(tqdm):  # type: ignore[misc]
     """A `tqdm` that reports to the listener, if there is one. Otherwise `TQDM_DISABLE=1` turns it off."""
 
@@ -47,17 +48,18 @@ class Bar(tqdm):  # type: ignore[misc]
         if self._listener:
             options |= {"delay": 0, "disable": False, "file": io.StringIO()}
         elif not (sys.stderr and sys.stderr.isatty()):
-            options["position"] = 0
+            options["position"] = 0  # a notebook cannot move up to wipe a second line
         super().__init__(*arguments, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> Any:
         if self._listener is None:
             return super().display(msg, pos)
         if msg is None:  # anything else wipes the bar
-            self._listener(self.desc.rstrip(": "), min(self.n / self.total, 1) if self.total else None)
+            done = min(self.n / self.total, 1) if self.total else None
+            self._listener(self.desc.rstrip(": "), done)
         return True
 
-# %% ../../nbs/base/progress.ipynb #e974da72
+
 @contextmanager
 def progress_bar(description: str, total: int, unit: str) -> Iterator[Bar]:
     """A listener hears only of the outermost bar, whose steps are the whole work."""
@@ -68,7 +70,7 @@ def progress_bar(description: str, total: int, unit: str) -> Iterator[Bar]:
         else:
             yield bar
 
-# %% ../../nbs/base/progress.ipynb #9f73437f
+# %% ../../nbs/base/progress.ipynb #3678927a
 @contextmanager
 def passing_bars() -> Iterator[type[Bar] | None]:
     """Gives the `tqdm_class` for `from_pretrained`: `None` if the user has turned the hub's bars on or off for good."""
@@ -76,16 +78,18 @@ def passing_bars() -> Iterator[type[Bar] | None]:
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
     from transformers.utils import logging
 
-    def ours(_: object, arguments: tuple[Any, ...], options: dict[str, Any]) -> Bar:
-        return Bar(*arguments, **options | ({} if logging.is_progress_bar_enabled() else {"disable": True}))
+    def make_bar(_: object, arguments: tuple[Any, ...], options: dict[str, Any]) -> Bar:
+        if not logging.is_progress_bar_enabled():
+            options = options | {"disable": True}
+        return Bar(*arguments, **options)
 
-    ours_to_hide = constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not are_progress_bars_disabled()
-    before = logging.set_tqdm_hook(ours)
+    hide_hub_bars = constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not are_progress_bars_disabled()
+    earlier_hook = logging.set_tqdm_hook(make_bar)
     try:
-        if ours_to_hide:
+        if hide_hub_bars:
             disable_progress_bars()
-        yield Bar if ours_to_hide else None
+        yield Bar if hide_hub_bars else None
     finally:
-        logging.set_tqdm_hook(before)
-        if ours_to_hide:
+        logging.set_tqdm_hook(earlier_hook)
+        if hide_hub_bars:
             enable_progress_bars()

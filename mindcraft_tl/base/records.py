@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias
 
 from .text import in_words
 
-# %% ../../nbs/base/records.ipynb #a403d144
+# %% ../../nbs/base/records.ipynb #34cb12b2
 @dataclass(frozen=True)
 class Provenance:
     """The model and libraries that a result came from."""
@@ -36,86 +36,101 @@ class Provenance:
 
     @property
     def name(self) -> str:
-        adapter = f" with {self.adapter}" if self.adapter else ""
-        return self.model + adapter + (f" (weights {self.weights[:8]})" if self.weights else "")
+        name = self.model
+        if self.adapter:
+            name += f" with {self.adapter}"
+        if self.weights:
+            name += f" (weights {self.weights[:8]})"
+        return name
 
     def differences(self, other: "Provenance", precision: bool = False) -> list[str]:
         """What is known to differ between the two models. A change of dtype counts only with `precision`."""
-        found = _other_weights(self, other)
+        differences = _other_weights(self, other)
         if _both_differ(self.vocabulary, other.vocabulary):
-            found.append("the vocabulary differs")
+            differences.append("the vocabulary differs")
         if _both_differ(self.code, other.code):
-            found.append("code that wraps a module was added, removed or set differently")
+            differences.append("code that wraps a module was added, removed or set differently")
         if precision and _precision(self) != _precision(other):
-            found.append(f"the precision is {_precision(other)}, not {_precision(self)}")
-        return found
+            differences.append(f"the precision is {_precision(other)}, not {_precision(self)}")
+        return differences
 
     def same_weights(self, other: "Provenance") -> bool:
         """Whether the two are known to be one model, whatever their names."""
         return (
             self.weights is not None
             and self.weights == other.weights
-            and not _blind(self)
+            and not _omits_quantised(self)
             and not self.differences(other)
         )
 
     def require_same(self, given: "Provenance", result: str, way_out: str, precision: bool = False) -> None:
         """Refuse to use `result`, such as "This lens", on a model that did not make it."""
-        if found := self.differences(given, precision):
+        differences = self.differences(given, precision)
+        if differences:
             now = "has changed since" if given.name == self.name else f"is not {given.name}"
-            raise ValueError(f"{result} was made on {self.name}, which {now}: {in_words(found)}. {way_out}")
+            raise ValueError(f"{result} was made on {self.name}, which {now}: {in_words(differences)}. {way_out}")
 
-# %% ../../nbs/base/records.ipynb #c87215c5
+# %% ../../nbs/base/records.ipynb #6b04a46d
 QUANTISED = "quantised layers"  # one of the `parts`
 
 
-def _blind(source: Provenance) -> bool:
+def _omits_quantised(source: Provenance) -> bool:
     """Whether its fingerprints leave its quantised weights out, as those in an older file do."""
     return source.quantisation is not None and QUANTISED not in source.parts
 
 
-def _both_differ(ours: str | None, theirs: str | None) -> bool:
-    return ours is not None and theirs is not None and ours != theirs
+def _both_differ(a: str | None, b: str | None) -> bool:
+    """A field that either record lacks, as an older file does, tells nothing."""
+    return a is not None and b is not None and a != b
 
 
 def _precision(source: Provenance) -> str:
     return f"{source.dtype} quantised by {source.quantisation}" if source.quantisation else source.dtype
 
-# %% ../../nbs/base/records.ipynb #53f59190
+# %% ../../nbs/base/records.ipynb #17dd10a2
 def _storage(source: Provenance) -> tuple[object, ...]:
+    """All that decides the bytes in which the same weights are stored."""
     libraries = source.versions.get("transformer_lens"), source.versions.get("transformers")
     computed_on = source.device if source.adapter or source.processed_weights else None
     return source.model_class, _precision(source), source.processed_weights, libraries, computed_on
 
 
-def _edited_parts(ours: Provenance, theirs: Provenance) -> list[str]:
-    comparable = _storage(ours) == _storage(theirs)
-    return [part for part, mark in ours.parts.items() if comparable and _both_differ(mark, theirs.parts.get(part))]
+def _edited_parts(a: Provenance, b: Provenance) -> list[str]:
+    if _storage(a) != _storage(b):
+        return []
+    return [part for part, mark in a.parts.items() if _both_differ(mark, b.parts.get(part))]
 
-# %% ../../nbs/base/records.ipynb #ce6cd0f8
+# %% ../../nbs/base/records.ipynb #92475ba0
 def _form(source: Provenance) -> tuple[object, ...]:
+    """What the checkpoint's fingerprint does not survive."""
     unmerged = source.adapter is not None and source.dtype.endswith("16")
     return source.quantisation, source.processed_weights, source.dtype == "float16", unmerged
 
 
-def _other_weights(ours: Provenance, theirs: Provenance) -> list[str]:
-    if edited := _edited_parts(ours, theirs):
+def _other_weights(a: Provenance, b: Provenance) -> list[str]:
+    """The first sign that the weights differ, if there is one. The finest fingerprints go first."""
+    edited = _edited_parts(a, b)
+    if edited:
         return [f"the weights differ in the {in_words(edited)}"]
-    if _blind(ours) != _blind(theirs) and ours.quantisation == theirs.quantisation:
+    if _omits_quantised(a) != _omits_quantised(b) and a.quantisation == b.quantisation:
         return []
-    if _precision(ours) == _precision(theirs) and _both_differ(ours.checksum, theirs.checksum):
+    if _precision(a) == _precision(b) and _both_differ(a.checksum, b.checksum):
         return ["the model weights differ"]
-    if not _both_differ(ours.weights, theirs.weights):
+    if not _both_differ(a.weights, b.weights):
         return []
-    signs = {
-        "the model weights differ": _form(ours) == _form(theirs),
-        "the revision differs": _both_differ(ours.revision, theirs.revision),
-        "the adapter differs": ours.adapter != theirs.adapter,
-        "the name differs": ours.model.rpartition("/")[2].lower() != theirs.model.rpartition("/")[2].lower(),
-    }
-    return [sign for sign, seen in signs.items() if seen][:1]
+    if _form(a) == _form(b):
+        return ["the model weights differ"]
 
-# %% ../../nbs/base/records.ipynb #63145f91
+    # The fingerprints of two forms differ anyway, so only what the models are called can tell.
+    if _both_differ(a.revision, b.revision):
+        return ["the revision differs"]
+    if a.adapter != b.adapter:
+        return ["the adapter differs"]
+    if a.model.rpartition("/")[2].lower() != b.model.rpartition("/")[2].lower():
+        return ["the name differs"]
+    return []
+
+# %% ../../nbs/base/records.ipynb #a0e5875c
 @dataclass(frozen=True)
 class HookMark:
     """A place where the user had hooks, with a few random projections of what they changed in the first prompt."""
@@ -123,18 +138,21 @@ class HookMark:
     name: str
     sketch: tuple[float, ...] = field(default=(), repr=False)  # empty where no change was seen
 
-# %% ../../nbs/base/records.ipynb #99c66cfb
+
 def same_changes(ours: Sequence[HookMark], theirs: Sequence[HookMark]) -> bool:
     """Whether two sets of hooks did the same to one prompt, to within rounding. Names differ between model classes."""
-    a, b = ([mark.sketch for mark in marks if mark.sketch] for marks in (ours, theirs))
-    return len(a) == len(b) and all(math.dist(x, y) <= 0.1 * math.hypot(*x) for x, y in zip(a, b, strict=True))
+    a = [mark.sketch for mark in ours if mark.sketch]
+    b = [mark.sketch for mark in theirs if mark.sketch]
+    if len(a) != len(b):
+        return False
+    return all(math.dist(x, y) <= 0.1 * math.hypot(*x) for x, y in zip(a, b, strict=True))
 
-# %% ../../nbs/base/records.ipynb #a245e1e6
+# %% ../../nbs/base/records.ipynb #d2e8eb82
 Bos: TypeAlias = bool | str | None
 Chat: TypeAlias = bool | Mapping[str, Any]
 Batching: TypeAlias = Literal["packed", "batched", "single"]
 
-# %% ../../nbs/base/records.ipynb #f6ff8f94
+
 @dataclass(frozen=True)
 class Run:
     """How the prompts were put through the model."""

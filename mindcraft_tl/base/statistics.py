@@ -14,28 +14,32 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import betaincinv, stdtrit
 
-# %% ../../nbs/base/statistics.ipynb #77779cf6
-def clustered_variance(squares: ArrayLike, count: ArrayLike, weight: ArrayLike) -> NDArray[np.float64]:
-    """From the sum over clusters above, G, and xᵀx. Each may hold many slopes."""
-    count = np.asarray(count, float)
-    return np.asarray(np.multiply(squares, count) / np.maximum(count - 1, 1) / np.square(weight), float)
-
-# %% ../../nbs/base/statistics.ipynb #762ccc54
-def clustered_error(y: ArrayLike, clusters: ArrayLike) -> float:
-    """The standard error of the mean of `y`."""
-    y = np.asarray(y, float)
-    totals = np.bincount(pd.factorize(np.asarray(clusters))[0], y - y.mean())
-    return float(np.sqrt(clustered_variance(totals @ totals, len(totals), len(y)))) if len(totals) > 1 else np.nan
-
-# %% ../../nbs/base/statistics.ipynb #e08dd71f
+# %% ../../nbs/base/statistics.ipynb #24c4a728
 Array: TypeAlias = NDArray[np.float64]
 
 
+def clustered_variance(squares: ArrayLike, count: ArrayLike, weight: ArrayLike) -> Array:
+    """Of a slope, from Σ (Σ xe)² over its clusters, their number, and xᵀx. Each may hold many slopes."""
+    count = np.asarray(count, float)
+    return np.asarray(np.multiply(squares, count) / np.maximum(count - 1, 1) / np.square(weight), float)
+
+
+def clustered_error(y: ArrayLike, clusters: ArrayLike) -> float:
+    """The standard error of the mean of `y`."""
+    y = np.asarray(y, float)
+    codes, _ = pd.factorize(np.asarray(clusters))
+    totals = np.bincount(codes, y - y.mean())
+    if len(totals) < 2:
+        return np.nan
+    return float(np.sqrt(clustered_variance(totals @ totals, len(totals), len(y))))
+
+# %% ../../nbs/base/statistics.ipynb #a0a0d210
 def margin(error: ArrayLike, count: ArrayLike, level: float = 0.95) -> Array:
     """Half the width of the interval of an estimate from `count` observations. NaN for a single one."""
-    return np.asarray(stdtrit(np.subtract(count, 1), (1 + level) / 2) * np.asarray(error, float))
+    t = stdtrit(np.subtract(count, 1), (1 + level) / 2)
+    return np.asarray(t * np.asarray(error, float))
 
-# %% ../../nbs/base/statistics.ipynb #51ad7c31
+# %% ../../nbs/base/statistics.ipynb #a67a8d97
 def jackknife_error(left_out: ArrayLike) -> Array:
     """`left_out` has the estimate without each observation along its first axis."""
     estimates = np.asarray(left_out, float)
@@ -44,39 +48,53 @@ def jackknife_error(left_out: ArrayLike) -> Array:
 
 def left_out_ratios(numerators: ArrayLike, denominators: ArrayLike) -> Array:
     """Σ numerators / Σ denominators without each observation. NaN if that changes the sign of the second sum."""
-    above, below = np.asarray(numerators, float), np.asarray(denominators, float)
+    above = np.asarray(numerators, float)
+    below = np.asarray(denominators, float)
     rest = below.sum() - below
     rest[rest * below.sum() <= 0] = np.nan
-    return np.asarray((above.sum(0) - above) / rest.reshape(-1, *[1] * (above.ndim - 1)))
+    rest = np.expand_dims(rest, tuple(range(1, above.ndim)))
+    return np.asarray((above.sum(0) - above) / rest)
 
-# %% ../../nbs/base/statistics.ipynb #ed769f4d
+# %% ../../nbs/base/statistics.ipynb #1e35b618
 def interval(estimate: ArrayLike, left_out: ArrayLike, sizes: ArrayLike | None = None, level: float = 0.95) -> Array:
     """The lower ends and the upper ones, along a new first axis. NaN where there are none.
 
     `left_out` is as for `jackknife_error`. `sizes` are the observations' effects, and one of 0 does not count.
     """
-    centre, estimates = np.asarray(estimate, float), np.asarray(left_out, float)
+    centre = np.asarray(estimate, float)
+    estimates = np.asarray(left_out, float)
     weights = np.ones(len(estimates)) if sizes is None else np.abs(np.asarray(sizes, float))
-    estimates, count = estimates[weights > 0], np.count_nonzero(weights)
+    estimates = estimates[weights > 0]
+    count = np.count_nonzero(weights)
     if count < 2:
         return np.full((2, *centre.shape), np.nan)
+
+    # Observations of uneven sizes are worth fewer equal ones. The constants here and below were set by coverage.
     worth = weights.sum() ** 2 / (weights @ weights)
     error = jackknife_error(estimates) * np.sqrt(1 + 1 / count + 20 * (1 / worth - 1 / count))
 
+    # The end towards the longer tail moves out by twice the first Cornish–Fisher term, and at most doubles.
     pulls = estimates.mean(0) - estimates
     skew = (pulls * pulls * pulls).mean(0) / np.maximum(pulls.std(0), 1e-30) ** 3
-    errors = margin(1, count, level)
-    shift = np.clip(skew * (2 * errors**2 + 1) / 3 / np.sqrt(count), -errors, errors)
-    return np.stack([centre - (errors - shift.clip(max=0)) * error, centre + (errors + shift.clip(min=0)) * error])
+    t = margin(1, count, level)
+    shift = np.clip(skew * (2 * t**2 + 1) / 3 / np.sqrt(count), -t, t)
+    low = centre - (t - shift.clip(max=0)) * error
+    high = centre + (t + shift.clip(min=0)) * error
+    return np.stack([low, high])
 
-# %% ../../nbs/base/statistics.ipynb #97561d54
+# %% ../../nbs/base/statistics.ipynb #701b50e9
 def proportion_interval(share: ArrayLike, left_out: ArrayLike, most: float = np.inf) -> Array:
     """As `interval`. Each observation is a group of trials, and `most` is the number of those in all."""
-    centre, count = np.asarray(share, float), len(np.asarray(left_out))
+    centre = np.asarray(share, float)
+    count = len(np.asarray(left_out))
     variance = jackknife_error(left_out) ** 2
-    trials = np.where(variance > 1e-12, centre * (1 - centre) / variance.clip(1e-12), count).clip(1, most)
+
+    # The exact binomial interval, for as many independent trials as would give the same margin.
+    trials = centre * (1 - centre) / variance.clip(1e-12)
+    trials = np.where(variance > 1e-12, trials, count).clip(1, most)
     trials = trials * (margin(1, np.inf) / margin(1, count)) ** 2
-    hits, misses = centre * trials, (1 - centre) * trials
+    hits = centre * trials
+    misses = (1 - centre) * trials
     low = np.where(hits > 0, betaincinv(hits, misses + 1, 0.025), 0)
     high = np.where(misses > 0, betaincinv(hits + 1, misses, 0.975), 1)
     return np.stack([low, high])

@@ -21,11 +21,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-# %% ../../nbs/base/storage.ipynb #fe8e9474
+# %% ../../nbs/base/storage.ipynb #8d868d32
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def check_destination(path: PathLike) -> Path:
+    """Refuse a path that cannot be written, or must not be: a rename ignores write protection."""
     target = Path(path).expanduser()
     if target.is_dir():
         raise ValueError(f"{str(path)!r} is a folder. Give the name of a file.")
@@ -39,13 +40,15 @@ def check_destination(path: PathLike) -> Path:
         raise PermissionError(f"Cannot write {str(path)!r}: its folder is write-protected. Choose another folder.")
     return target
 
-# %% ../../nbs/base/storage.ipynb #1280bddc
+
 def write_atomically(path: PathLike, content: bytes) -> None:
+    """A crash or a full disk leaves the previous file whole. The new one keeps that file's permissions."""
     target = check_destination(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     replacing = target.exists()
+    opener = partial(os.open, mode=0o600 if replacing else 0o666)
     try:
-        with open(draft, "xb", opener=partial(os.open, mode=0o600 if replacing else 0o666)) as file:
+        with open(draft, "xb", opener=opener) as file:
             if replacing:
                 shutil.copymode(target, draft)
             file.write(content)
@@ -61,26 +64,27 @@ def write_atomically(path: PathLike, content: bytes) -> None:
         with suppress(OSError):
             draft.unlink()
 
-# %% ../../nbs/base/storage.ipynb #58f3f8f1
+# %% ../../nbs/base/storage.ipynb #798047b5
 def _checksum(record: str, tensors: Mapping[str, Tensor]) -> str:
+    """safetensors itself notices a truncated file, but not a changed byte."""
     digest = hashlib.sha256(record.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{tensor.dtype}{list(tensor.shape)}".encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
-# %% ../../nbs/base/storage.ipynb #2a0a13ec
+
 def write_result(path: PathLike, kind: str, version: int, record: str, tensors: Mapping[str, Tensor]) -> None:
     """Save the JSON text `record` and `tensors` as version `version` of the format `kind`."""
     dense = {name: tensor.contiguous() for name, tensor in tensors.items()}
     header = {"kind": kind, "version": str(version), "record": record, "sha256": _checksum(record, dense)}
     write_atomically(path, safetensors.torch.save(dense, header))
 
-# %% ../../nbs/base/storage.ipynb #dbae2a38
+# %% ../../nbs/base/storage.ipynb #6f396a08
 def damaged(path: PathLike, kind: str, cause: str) -> ValueError:
     return ValueError(f"{str(path)!r} is damaged or is not a {kind} file ({cause}). Save or copy it again.")
 
-# %% ../../nbs/base/storage.ipynb #f1045327
+
 def read_result(path: PathLike, kind: str, newest: int) -> tuple[int, str, dict[str, Tensor]]:
     """The version, record and tensors of a file of the format `kind`, up to version `newest`."""
     source = Path(path).expanduser()

@@ -22,16 +22,16 @@ from .checks import MAX_CHARACTERS, whole_number
 from .conversations import Conversation, Prompt, PromptLike, T, check_prompt, contents, rewrite
 from .text import invisible_note, plural, printable
 
-# %% ../../nbs/base/swaps.ipynb #6d704ff7
+# %% ../../nbs/base/swaps.ipynb #33cadc30
 _UNSPACED = r"\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 _LETTER = rf"[[\p{{L}}\p{{N}}_]--[{_UNSPACED}]]"
 _FORMAT = r"\p{Word_Break=Format}\u200c"
 _INSIDE = "|".join(
     [
-        rf"(?<={_LETTER}[\p{{M}}{_FORMAT}]*)[{_FORMAT}]*{_LETTER}",
-        r"(?<=\d)[.,]\d|(?<=\d[.,])\d",
-        r"(?<=n)['’]t\b|(?<=\p{L}['’])(?:s|t|d|m|re|ve|ll)\b",
-        r"[\p{M}\p{Emoji_Modifier}\u200d]|(?<=\u200d)",
+        rf"(?<={_LETTER}[\p{{M}}{_FORMAT}]*)[{_FORMAT}]*{_LETTER}",  # a word
+        r"(?<=\d)[.,]\d|(?<=\d[.,])\d",  # a number
+        r"(?<=n)['’]t\b|(?<=\p{L}['’])(?:s|t|d|m|re|ve|ll)\b",  # a contraction
+        r"[\p{M}\p{Emoji_Modifier}\u200d]|(?<=\u200d)",  # a character of several code points
     ]
 )
 _inside_word = regex.compile(_INSIDE, regex.V1).match
@@ -43,43 +43,37 @@ def find_word(text: str, word: str) -> list[tuple[int, int]]:
     spans: list[tuple[int, int]] = []
     for match in regex.finditer(r"\L<spellings>", text, spellings=spellings, overlapped=True):
         start, end = match.span()
-        if not (_inside_word(text, start) or _inside_word(text, end) or (spans and start < spans[-1][1])):
+        overlaps = spans and start < spans[-1][1]
+        if not (overlaps or _inside_word(text, start) or _inside_word(text, end)):
             spans.append((start, end))
     return spans
 
-# %% ../../nbs/base/swaps.ipynb #7b467396
+# %% ../../nbs/base/swaps.ipynb #e56a8b32
 def _nearest(text: str, word: str) -> str | None:
-    words, width = regex.findall(r"\w+(?:['’.,]\w+)*", text), len(word.split())
+    words = regex.findall(r"\w+(?:['’.,]\w+)*", text)
+    width = len(word.split())
     phrases = {" ".join(words[start : start + width]) for start in range(len(words))}
-    by_lower_case = {phrase.casefold(): phrase for phrase in sorted(phrases) if phrase != word}
-    return next((by_lower_case[near] for near in get_close_matches(word.casefold(), by_lower_case, n=1)), None)
+    by_lower_case = {phrase.casefold(): phrase for phrase in sorted(phrases - {word})}
+    near = get_close_matches(word.casefold(), by_lower_case, n=1)
+    return by_lower_case[near[0]] if near else None
 
 
 def _not_found(text: str, word: str) -> ValueError:
-    near = _nearest(text[:20_000], word) if len(word) <= 100 else None
-    hint = f"Did you mean {near!r}?" if near else "Words are matched whole, and case counts."
-    if note := invisible_note(text):
-        hint = f"{hint} {note}"
-    shown = word if len(word) <= 100 else printable(word, 100)
-    return ValueError(f"{shown!r} is not in the text{' as a whole word' if word in text else ''}. {hint}")
+    where = "in the text as a whole word" if word in text else "in the text"
+    hint = "Words are matched whole, and case counts."
+    if len(word) > 100:
+        word = printable(word, 100)
+    elif near := _nearest(text[:20_000], word):
+        hint = f"Did you mean {near!r}?"
+    note = invisible_note(text)
+    if note:
+        hint += f" {note}"
+    return ValueError(f"{word!r} is not {where}. {hint}")
 
-# %% ../../nbs/base/swaps.ipynb #8a87b056
+# %% ../../nbs/base/swaps.ipynb #d5ddc328
 MAX_SIDE = 10_000  # characters
 
 
-def _check_sides(word: object, replacement: object) -> None:
-    if not (isinstance(word, str) and isinstance(replacement, str)):
-        raise TypeError(f"Both sides of a swap are strings; got {word!r:.60} and {replacement!r:.60}.")
-    if (longest := max(len(word), len(replacement))) > MAX_SIDE:
-        raise ValueError(
-            f"A side of a swap has {longest:,} characters; the limit is {MAX_SIDE:,}. Swap a word or phrase."
-        )
-    if not (word.strip() and replacement.strip()):
-        raise ValueError(f"The pair {f'{word}/{replacement}'!r} has an empty side. Write it as 'word/replacement'.")
-    if unicodedata.normalize("NFC", word) == unicodedata.normalize("NFC", replacement):
-        raise ValueError(f"The swap {f'{word}/{replacement}'!r} changes nothing. Give a different replacement.")
-
-# %% ../../nbs/base/swaps.ipynb #52febbcc
 @dataclass(frozen=True)
 class Swap:
     """Replace `word` by `replacement`: everywhere, or only at `occurrence`, counted from 0."""
@@ -89,7 +83,19 @@ class Swap:
     occurrence: int | None = None
 
     def __post_init__(self) -> None:
-        _check_sides(self.word, self.replacement)
+        word, replacement = self.word, self.replacement
+        if not (isinstance(word, str) and isinstance(replacement, str)):
+            raise TypeError(f"Both sides of a swap are strings; got {word!r:.60} and {replacement!r:.60}.")
+        longest = max(len(word), len(replacement))
+        if longest > MAX_SIDE:
+            raise ValueError(
+                f"A side of a swap has {longest:,} characters; the limit is {MAX_SIDE:,}. Swap a word or phrase."
+            )
+        typed = f"{word}/{replacement}"
+        if not (word.strip() and replacement.strip()):
+            raise ValueError(f"The pair {typed!r} has an empty side. Write it as 'word/replacement'.")
+        if unicodedata.normalize("NFC", word) == unicodedata.normalize("NFC", replacement):
+            raise ValueError(f"The swap {typed!r} changes nothing. Give a different replacement.")
         if self.occurrence is not None:
             object.__setattr__(self, "occurrence", whole_number("occurrence", self.occurrence, 0))
 
@@ -102,7 +108,10 @@ class Swap:
         prompt = text if isinstance(text, str) else check_prompt(text)
         whole = str(prompt)
         parts = {start: whole[start:end] for start, end in contents(prompt)}
-        spans = [(at + start, at + end) for at, part in parts.items() for start, end in find_word(part, self.word)]
+        spans = []
+        for offset, part in parts.items():
+            for start, end in find_word(part, self.word):
+                spans.append((offset + start, offset + end))
         if not spans:
             raise _not_found("\n".join(parts.values()), self.word)
         if self.occurrence is None:
@@ -126,7 +135,7 @@ class Swap:
             raise ValueError(f"The swap makes a text of over {MAX_CHARACTERS:,} characters. Swap one occurrence.")
         return rewrite(prompt, [(start, end, self.replacement) for start, end in spans])
 
-# %% ../../nbs/base/swaps.ipynb #d49e1b8a
+# %% ../../nbs/base/swaps.ipynb #a8c4c771
 Pair: TypeAlias = Swap | str | Sequence[str]
 Pairs: TypeAlias = Swap | str | Iterable[Pair] | Mapping[str, str]
 MAX_PAIRS = 20_000
@@ -134,18 +143,22 @@ _indices = regex.compile(r"(?r)(?:\[([0-9]{1,9})\])*\Z").search
 
 
 def _typed(word: str, replacement: str) -> Swap:
-    word, replacement = (side.strip().replace(r"\/", "/") for side in (word, replacement))
+    """From the two sides as they were typed, with their escapes and any occurrence."""
+    word = word.strip().replace(r"\/", "/")
+    replacement = replacement.strip().replace(r"\/", "/")
     numbers = _indices(replacement).captures(1)
     if not numbers:
         return Swap(word, replacement)
     rest, _, last = replacement.rpartition("[")
     if rest.endswith("\\"):
         return Swap(word, f"{rest[:-1]}[{last}")
-    if not rest[-1:].strip() or rest == word or len(numbers) <= len(_indices(word).captures(1)):
+    stands_apart = not rest[-1:].strip()
+    word_has_as_many = len(numbers) <= len(_indices(word).captures(1))
+    if stands_apart or word_has_as_many or rest == word:
         return Swap(word, replacement)
     return Swap(word, rest, int(last[:-1]))
 
-# %% ../../nbs/base/swaps.ipynb #8261b136
+# %% ../../nbs/base/swaps.ipynb #de7ed6be
 _COMMAS = ",;，；、"
 _SEPARATORS = (rf"[{_COMMAS}]\s+", r"\n\s*", r"\s+", rf"(?<!\d)[{_COMMAS}]|[{_COMMAS}](?!\d)")
 
@@ -156,56 +169,65 @@ def _part(word: str, between: str) -> tuple[str, str] | None:
         parts = [part.strip() for part in regex.split(separator, between.strip())]
         if len(parts) != 2 or not all(parts):
             continue
-        if "," in separator and (parts[0] == word or word.endswith(tuple(_COMMAS))):
+        comma_is_swapped = parts[0] == word or word.endswith(tuple(_COMMAS))
+        if "," in separator and comma_is_swapped:
             continue
         return parts[0], parts[1]
     return None
 
-# %% ../../nbs/base/swaps.ipynb #00561c0a
+
 def _sides(text: str) -> list[str] | None:
     """Word, replacement, word, ... or `None` if that is not what `text` holds."""
     first, *others = regex.split(r"(?<!\\)/", text)
     if not others:
         return None
-    sides, last = [first.strip()], others.pop().strip()
+    sides = [first.strip()]
+    last = others.pop().strip()
     for between in others:
-        if not (parts := _part(sides[-1], between)):
+        parts = _part(sides[-1], between)
+        if not parts:
             return None
         sides += parts
-    marked = [regex.search(rf"[{_COMMAS}](?!\d)|\n", between) for between in others]
-    if not all(marked) and any(len(side.split()) > 1 for side in (*sides, last)):
+
+    # Pairs that only a space parts cannot hold phrases.
+    marks = [regex.search(rf"[{_COMMAS}](?!\d)|\n", between) for between in others]
+    if not all(marks) and any(len(side.split()) > 1 for side in (*sides, last)):
         return None
-    if marked and marked[-1] and last[:-1] not in ("", sides[-1]) and not sides[-1].endswith(marked[-1][0]):
-        last = last.removesuffix(marked[-1][0])
+
+    # The list may close with its own separator, unless that belongs to the last swap.
+    if marks and marks[-1]:
+        mark = marks[-1][0]
+        if last[:-1] not in ("", sides[-1]) and not sides[-1].endswith(mark):
+            last = last.removesuffix(mark)
     return [*sides, last]
 
-# %% ../../nbs/base/swaps.ipynb #4b7a5672
-def _check_size(text: str) -> None:
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(
-            f"A string of pairs has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}. Give fewer, or a list."
-        )
-    if (count := text.count("/") - text.count(r"\/")) > MAX_PAIRS:
-        raise ValueError(f"A string holds {count:,} pairs, and one call takes at most {MAX_PAIRS:,}. Give fewer.")
-
-# %% ../../nbs/base/swaps.ipynb #373a0968
+# %% ../../nbs/base/swaps.ipynb #51e99332
 _STRING = "|".join(rf"{quote}(?:[^{quote}\\\n]|\\.)*+{quote}" for quote in "'\"")
 _as_in_python = regex.compile(rf"Swap\(({_STRING}), ({_STRING})(?:, ([0-9]+))?\)").fullmatch
 
 
 def _parse_string(text: str) -> list[Swap]:
-    _check_size(text)
-    if call := _as_in_python(text):
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(
+            f"A string of pairs has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}. Give fewer, or a list."
+        )
+    count = text.count("/") - text.count(r"\/")
+    if count > MAX_PAIRS:
+        raise ValueError(f"A string holds {count:,} pairs, and one call takes at most {MAX_PAIRS:,}. Give fewer.")
+    call = _as_in_python(text)
+    if call:
+        word, replacement, number = call.groups()
         with suppress(SyntaxError):
-            return [Swap(ast.literal_eval(call[1]), ast.literal_eval(call[2]), call[3] and int(call[3]))]
-    if not (sides := _sides(text)):
+            return [Swap(ast.literal_eval(word), ast.literal_eval(replacement), int(number) if number else None)]
+    sides = _sides(text)
+    if not sides:
         raise ValueError(
             f"The pair {text!r:.100} is malformed. Write 'word/replacement', with commas between pairs of phrases. "
             r"For a slash inside a word, write km\/h/mph or ('km/h', 'mph')."
         )
     return list(map(_typed, sides[::2], sides[1::2]))
 
-# %% ../../nbs/base/swaps.ipynb #efd92af0
+
 def _parse_one(pair: Pair) -> list[Swap]:
     if isinstance(pair, Swap):
         return [pair]
@@ -217,11 +239,18 @@ def _parse_one(pair: Pair) -> list[Swap]:
         raise ValueError(f"The pair {pair!r:.100} is malformed: it needs two items, (word, replacement).")
     return [Swap(pair[0], pair[1])]
 
-# %% ../../nbs/base/swaps.ipynb #dacfcb8d
+
 def parse_pairs(pairs: Pairs) -> tuple[Swap, ...]:
+    """The swaps of one pair or of several, in any of their notations."""
+    listed: Iterable[Pair]
+    if isinstance(pairs, Mapping):
+        listed = pairs.items()
+    elif isinstance(pairs, str) or not isinstance(pairs, Iterable):
+        listed = [pairs]
+    else:
+        listed = pairs
     swaps: list[Swap] = []
-    listed = pairs.items() if isinstance(pairs, Mapping) else pairs
-    for pair in [listed] if isinstance(listed, str) or not isinstance(listed, Iterable) else listed:
+    for pair in listed:
         swaps += _parse_one(pair)
         if len(swaps) > MAX_PAIRS:
             raise ValueError(f"A tree takes at most {MAX_PAIRS:,} pairs. Split them over several trees.")
@@ -229,8 +258,9 @@ def parse_pairs(pairs: Pairs) -> tuple[Swap, ...]:
         raise ValueError("No pairs were given. Pass some, such as ['cat/dog'].")
     return tuple(swaps)
 
-# %% ../../nbs/base/swaps.ipynb #38fa0abf
+# %% ../../nbs/base/swaps.ipynb #3d39509c
 def rejoin(arguments: Iterable[str]) -> list[str]:
+    """Undo a shell's cut of "at/near, on/by" into two arguments."""
     joined: list[str] = []
     for argument in arguments:
         if joined and joined[-1].endswith(tuple(_COMMAS)) and _sides(f"{joined[-1]} {argument}"):
@@ -239,37 +269,43 @@ def rejoin(arguments: Iterable[str]) -> list[str]:
             joined.append(argument)
     return joined
 
-# %% ../../nbs/base/swaps.ipynb #30ced804
+# %% ../../nbs/base/swaps.ipynb #73ea4cd5
 @lru_cache(MAX_PAIRS)
 def _spelling(swap: Swap) -> str:
-    word, replacement = (side.replace("/", r"\/") for side in (swap.word, swap.replacement))
+    """The plainest text that parses to `swap` again."""
+    word = swap.word.replace("/", r"\/")
+    replacement = swap.replacement.replace("/", r"\/")
+    escaped = regex.sub(r"\[(?=[0-9]+\]\Z)", r"\\[", replacement)
     number = "" if swap.occurrence is None else f"[{swap.occurrence}]"
-    for written in (replacement, regex.sub(r"\[(?=[0-9]+\]\Z)", r"\\[", replacement)):
+    for text in (f"{word}/{replacement}{number}", f"{word}/{escaped}{number}"):
         with suppress(ValueError):
-            if _parse_string(text := f"{word}/{written}{number}") == [swap]:
+            if _parse_string(text) == [swap]:
                 return text
-    return f"Swap({swap.word!r}, {swap.replacement!r}{number and f', {swap.occurrence}'})"
+    last = "" if swap.occurrence is None else f", {swap.occurrence}"
+    return f"Swap({swap.word!r}, {swap.replacement!r}{last})"
 
-# %% ../../nbs/base/swaps.ipynb #fc388655
+
 def name_pairs(swaps: Iterable[Swap]) -> list[str]:
-    return [str(swap) for swap in swaps]
+    return list(map(str, swaps))
 
-# %% ../../nbs/base/swaps.ipynb #5dc79d06
+# %% ../../nbs/base/swaps.ipynb #81648eea
 def find_pair(names: Iterable[str], pair: Pair) -> int:
     """The place among `names` of a pair that is given by its name, as a swap, or as "word/replacement" alone."""
     known = list(names)
-    if (wanted := pair if isinstance(pair, str) else str(_parse_one(pair)[0])) in known:
+    wanted = pair if isinstance(pair, str) else str(_parse_one(pair)[0])
+    if wanted in known:
         return known.index(wanted)
-    bare = {}
+    places = []
     for place, name in enumerate(known):
         with suppress(ValueError):
-            bare[place] = "{0.word}/{0.replacement}".format(*_parse_string(name))
-    places = [place for place, words in bare.items() if words == pair]
+            swap = _parse_string(name)[0]
+            if f"{swap.word}/{swap.replacement}" == pair:
+                places.append(place)
     if len(places) != 1:
         raise ValueError(f"{pair!r:.100} is not a pair of this result. It has {', '.join(map(repr, known[:12]))}.")
     return places[0]
 
-# %% ../../nbs/base/swaps.ipynb #33be3c2c
+
 V = TypeVar("V")
 
 

@@ -9,15 +9,18 @@ __all__ = ['Tokens', 'shared_prefix', 'shared_suffix']
 from collections.abc import Sequence
 from typing import TypeAlias
 
-# %% ../../nbs/base/tokens.ipynb #83003261
+# %% ../../nbs/base/tokens.ipynb #9de53469
 Tokens: TypeAlias = tuple[int, ...]
 
 
 def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     """The number of leading tokens that `a` and `b` have in common."""
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    for place, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return place
+    return min(len(a), len(b))
 
-# %% ../../nbs/base/tokens.ipynb #dce2f10b
+
 def shared_suffix(a: Sequence[object], b: Sequence[object]) -> int:
     """The number of closing tokens that `a` and `b` have in common."""
     return shared_prefix(a[::-1], b[::-1])
