@@ -23,22 +23,22 @@ def everyday():
     return mc.ConceptHierarchy.load(EVERYDAY)
 
 
-def from_distances(words, each, contexts=None, categories=None, lengths=None, familiarity=None):
-    """`each` is `[context, layer, pair]`, and `words` are sorted."""
-    base, each = everyday(), np.float32(each)
-    gaps, lengths = each[:, -1], np.ones(len(words), int) if lengths is None else np.array(lengths)
+def from_distances(words, distances, contexts=None, categories=None, lengths=None, familiarity=None):
+    """`distances` is `[context, layer, pair]`, and `words` are sorted."""
+    base, distances = everyday(), np.float32(distances)
+    gaps, lengths = distances[:, -1], np.ones(len(words), int) if lengths is None else np.array(lengths)
     tree = Reading.join(gaps.mean(0))
-    curves = np.array([[split_effects(tree, layer) for layer in layers] for layers in each]).swapaxes(1, 2)
-    arrays = {"gaps": gaps, "mean": each.mean(0), "each": each, "curves": curves}
+    curves = np.array([[split_effects(tree, layer) for layer in layers] for layers in distances]).swapaxes(1, 2)
+    arrays = {"gaps": gaps, "mean": distances.mean(0), "each": distances, "curves": curves}
     support = support_in(tree, gaps, Reading.join)
     reading = replace(
-        base.measurement, words=tuple(words), n_layers=each.shape[1], tree=tree, support=support, **arrays
+        base.measurement, words=tuple(words), n_layers=distances.shape[1], tree=tree, support=support, **arrays
     )
     return replace(
         base,
         words=tuple(words),
         categories=categories or {},
-        contexts=tuple(contexts or (f"{number} {{}} is" for number in range(len(each)))),
+        contexts=tuple(contexts or (f"{number} {{}} is" for number in range(len(distances)))),
         kind=None,
         lengths=tuple(lengths.tolist()),
         structure=judge_structure(spread_of(gaps, lengths), familiarity, words),
@@ -56,12 +56,12 @@ def planted_distances(n_words, sizes=(1.0, 0.7, 0.3), starts=(2, 2, 2), noise=0.
     fixed, random = np.random.default_rng([truth, 1]), np.random.default_rng(seed)
     levels = zip(sizes, groups_of(n_words), strict=True)
     places = [size * fixed.normal(size=(n_words, 100))[group] / 10 for size, group in levels]
-    each = []
+    distances = []
     for _ in range(n_contexts):
         ramps = [np.clip((np.arange(12) - start - random.normal(0, noise)) / 6, 0, 1)[:, None] for start in starts]
         seen = [level + noise * random.normal(size=(n_words, 100)) / 10 for level in places]
-        each.append(sum(ramp * pdist(level, "sqeuclidean") for ramp, level in zip(ramps, seen, strict=True)))
-    return np.array(each)
+        distances.append(sum(ramp * pdist(level, "sqeuclidean") for ramp, level in zip(ramps, seen, strict=True)))
+    return np.array(distances)
 
 
 def planted(words, lengths=None, familiarity=None, contexts=None, **options):

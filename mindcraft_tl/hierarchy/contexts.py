@@ -6,15 +6,14 @@
 __all__ = ['Kind', 'N_CUT', 'CONTEXTS', 'MAX_CONTEXTS', 'article', 'Filled', 'fill_in', 'pair_of', 'pairs_across',
            'check_contexts', 'article_notes', 'guess_kind', 'remembered_kinds', 'kind_for']
 
-# %% ../../nbs/hierarchy/contexts.ipynb #f93bf46c
+# %% ../../nbs/hierarchy/contexts.ipynb #0aedb9d5
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from ..base.conversations import Prompt, PromptLike, check_prompts, rewrite
 from ..base.pairs import PromptPair, Spans
@@ -23,9 +22,9 @@ from ..model.anatomy import Model
 from ..model.read import predict
 from ..model.setup import Setup
 
-# %% ../../nbs/hierarchy/contexts.ipynb #960895aa
+# %% ../../nbs/hierarchy/contexts.ipynb #566df0e2
 Kind: TypeAlias = Literal["noun", "verb", "adjective"]
-N_CUT = 5
+N_CUT = 5  # the first so many are short and varied, and only those are cut
 CONTEXTS: dict[Kind, tuple[str, ...]] = {
     "noun": (
         "By definition, the {} is any",
@@ -65,7 +64,7 @@ CONTEXTS: dict[Kind, tuple[str, ...]] = {
     ),
 }
 
-# %% ../../nbs/hierarchy/contexts.ipynb #df27e4b8
+# %% ../../nbs/hierarchy/contexts.ipynb #d068f84a
 _SPOKEN_CONSONANT = re.compile(r"e[uw]|on(?:e\b|ce)|oui|uk|u[bfgrstv][aeiou]|uni(?![mn]|d[^i])|unanim")
 _SILENT_H = re.compile(r"h(?:eir|onest|onou?r|our)|x(?![aeiouy])|yt|8|1[18]\b")
 
@@ -74,44 +73,49 @@ def article(word: str) -> str:
     plain = unicodedata.normalize("NFKD", word.strip())
     if re.match(r"[A-Z]{1,3}\b|[B-DF-HJ-NP-TV-Z]+\b", plain):  # spelt out
         return "an" if plain[0] in "AEFHILMNORSX" else "a"
-    vowel = plain[:1].lower() in "aeiou" and not _SPOKEN_CONSONANT.match(plain.lower())
-    return "an" if vowel or _SILENT_H.match(plain.lower()) else "a"
+    plain = plain.lower()
+    vowel = plain[:1] in "aeiou" and not _SPOKEN_CONSONANT.match(plain)
+    return "an" if vowel or _SILENT_H.match(plain) else "a"
 
-# %% ../../nbs/hierarchy/contexts.ipynb #d0a9bb46
+# %% ../../nbs/hierarchy/contexts.ipynb #fdbbb210
 _SLOT = re.compile(r"(?:\b([Aa])/[Aa]n )?\{\}")
 
 
-@dataclass(frozen=True)
-class Filled:
+class Filled(NamedTuple):
     text: Prompt
-    spans: Spans  # of the word, wherever it stands
+    spans: Spans  # of the word wherever it stands, with an article that was chosen for it
 
 
 def fill_in(context: Prompt, word: str) -> Filled:
-    edits, spans, shift = [], [], 0
+    edits, spans = [], []
+    shift = 0
     for slot in _SLOT.finditer(str(context)):
-        new = f"{slot[1]}{article(word)[1:]} {word}" if slot[1] else word
-        edits.append((slot.start(), slot.end(), new))
-        spans.append((slot.start() + shift, slot.start() + shift + len(new)))
+        new = word
+        if slot[1]:  # the article's first letter, in the template's own case
+            new = f"{slot[1]}{article(word)[1:]} {word}"
+        start = slot.start() + shift
+        edits.append((*slot.span(), new))
+        spans.append((start, start + len(new)))
         shift += len(new) - len(slot[0])
     return Filled(rewrite(context, edits), tuple(spans))
 
 
-def pair_of(ours: Filled, theirs: Filled) -> PromptPair:
-    after = len(str(ours.text)) - ours.spans[-1][1]
-    return PromptPair(ours.text, theirs.text, after=after, spans=(ours.spans, theirs.spans))
+def pair_of(a: Filled, b: Filled) -> PromptPair:
+    after = len(str(a.text)) - a.spans[-1][1]
+    return PromptPair(a.text, b.text, after=after, spans=(a.spans, b.spans))
 
-# %% ../../nbs/hierarchy/contexts.ipynb #6f5dd432
+# %% ../../nbs/hierarchy/contexts.ipynb #7517d7d2
 def pairs_across(sides: Sequence[Sequence[str]], contexts: Sequence[Prompt], count: int) -> list[PromptPair]:
     """At most `count` different pairs."""
     pairs = []
     for turn in range(count):
         along = (turn + 0.5) / count
         context = contexts[int(along * len(contexts))]
-        pairs.append(pair_of(*(fill_in(context, side[int(along * len(side))]) for side in sides)))
+        a, b = (side[int(along * len(side))] for side in sides)
+        pairs.append(pair_of(fill_in(context, a), fill_in(context, b)))
     return list(dict.fromkeys(pairs))
 
-# %% ../../nbs/hierarchy/contexts.ipynb #3c2fa89e
+# %% ../../nbs/hierarchy/contexts.ipynb #60fad19b
 MAX_CONTEXTS = 1_000
 
 
@@ -129,48 +133,60 @@ def check_contexts(templates: PromptLike | Iterable[PromptLike]) -> tuple[Prompt
     return contexts
 
 
-def article_notes(contexts: Sequence[Prompt], words: Sequence[str]) -> list[str]:
-    fixed = {used.lower() for each in contexts for used in re.findall(r"(?<!/)\b([Aa]n?) \{\}", str(each))}
-    wrong = [f"{used} {word}" for used in sorted(fixed) for word in words if article(word) != used]
-    return [f"A template gives {each!r}. Write 'a/an {{}}' to suit each word." for each in wrong[:1]]
+def article_notes(contexts: Sequence[Prompt], words: Sequence[str]) -> tuple[str, ...]:
+    """A note on the first word that a template's own article does not suit."""
+    articles = set()
+    for context in contexts:
+        articles.update(re.findall(r"(?<!/)\b([Aa]n?) \{\}", str(context)))
+    for used in sorted(map(str.lower, articles)):
+        for word in words:
+            if article(word) != used:
+                phrase = f"{used} {word}"
+                return (f"A template gives {phrase!r}. Write 'a/an {{}}' to suit each word.",)
+    return ()
 
-# %% ../../nbs/hierarchy/contexts.ipynb #5d3cc737
+# %% ../../nbs/hierarchy/contexts.ipynb #241387ef
 _FRAMES: dict[Kind, tuple[str, ...]] = {
     "noun": ("She pointed to the", "We were talking about", "It is a"),
     "verb": ("They decided to", "You should not", "I will"),
     "adjective": ("It was very", "They are so", "It looks"),
 }
+_KNOWN: dict[str, Kind] = {"window": "noun", "understand": "verb", "happy": "adjective"}
 
 
 def _vote(noun: float, verb: float, adjective: float) -> Kind:
     """From log-probabilities. An adjective may follow "the" as a noun does, so it gets a start."""
     if verb > max(noun, adjective + 2):
         return "verb"
-    return "adjective" if adjective > max(noun - 2, verb + 2) else "noun"
-
-
-_KNOWN: dict[str, Kind] = {"window": "noun", "understand": "verb", "happy": "adjective"}
+    if adjective > max(noun - 2, verb + 2):
+        return "adjective"
+    return "noun"
 
 
 def guess_kind(model: Model, words: Sequence[str]) -> Kind:
+    """The kind that most words of one token vote for; "noun" if none has a majority, or the model fails on `_KNOWN`."""
     setup = Setup(model)
-    voters = [tokens[0] for word in words if len(tokens := setup.continuation(f" {word}")) == 1]
+    spellings = [setup.continuation(f" {word}") for word in words]
+    voters = [tokens[0] for tokens in spellings if len(tokens) == 1]
     if not voters:
         return "noun"
-    voters = [*(setup.continuation(f" {word}")[0] for word in _KNOWN), *voters]
+    known = [setup.continuation(f" {word}")[0] for word in _KNOWN]
     frames = setup.tokens([frame for frames in _FRAMES.values() for frame in frames])
-    liking = predict(setup, frames)[:, voters].view(len(_FRAMES), -1, len(voters)).logsumexp(1)
-    votes = [_vote(*own) for own in liking.T.tolist()]
-    checks, votes = votes[: len(_KNOWN)], votes[len(_KNOWN) :]
-    kind, count = Counter(votes).most_common(1)[0]
-    return kind if checks == list(_KNOWN.values()) and count > len(votes) / 2 else "noun"
+    log_probs = predict(setup, frames)[:, known + voters]
+    by_kind = log_probs.unflatten(0, (len(_FRAMES), -1)).logsumexp(1)
+    votes = [_vote(*scores) for scores in by_kind.T.tolist()]
+    if votes[: len(known)] != list(_KNOWN.values()):
+        return "noun"
+    kind, count = Counter(votes[len(known) :]).most_common(1)[0]
+    return kind if count > len(voters) / 2 else "noun"
 
-# %% ../../nbs/hierarchy/contexts.ipynb #8f115b2b
+# %% ../../nbs/hierarchy/contexts.ipynb #ee931f28
 _REMEMBERED: ContextVar[dict[tuple[str, ...], Kind]] = ContextVar("remembered kinds")
 
 
 @contextmanager
 def remembered_kinds(kinds: dict[tuple[str, ...], Kind]) -> Iterator[None]:
+    """Within it, `kind_for` looks its answers up in `kinds`, and adds new ones."""
     token = _REMEMBERED.set(kinds)
     try:
         yield

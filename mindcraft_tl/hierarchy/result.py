@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ConceptHierarchy']
 
-# %% ../../nbs/hierarchy/result.ipynb #1788ade2
+# %% ../../nbs/hierarchy/result.ipynb #2fec9d4c
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from difflib import get_close_matches
@@ -20,65 +20,39 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..base.checks import whole_number
-from ..base.conversations import Prompt
 from ..base.storage import PathLike, check_destination, write_atomically
-from ..base.text import in_words, plural, printable
+from ..base.text import printable
 from ..heads.scores import CopyingScores
 from . import text
-from .agreement import Agreement, CoarseBeforeFine, nearness_of, score_triples
+from .agreement import Agreement, CoarseBeforeFine, score_order, score_shape, taxonomy_tests
 from .contexts import pairs_across
-from .figure import Scene, draw_hierarchy
-from .files import Record, read_hierarchy, write_hierarchy
-from .pages import report_page
+from .data import HierarchyData
+from .figure import draw_hierarchy
+from .files import newick, read_hierarchy, sorted_linkage, write_hierarchy
 from .reading import Reading
-from .structure import driving_contexts, spelling_causes
-from mindcraft_tl.hierarchy.tree import (
-    DRAWS,
-    WELL_SUPPORTED,
-    Array,
-    Cluster,
-    Measurement,
-    PairLayers,
-    Parting,
-    Split,
-    nest,
-    newick,
-    pairs_between,
-    square,
-)
-from .words import WordsLike, read_words
+from .tree import Array, Cluster, PairLayers, Parting, Split, nest, pairs_between, square
+from .words import WordsLike
 from ..model.anatomy import Model
 from ..model.effect import measure_effects
 from ..model.hooks import Hooks
 from ..model.read import ask
 from ..model.setup import Setup
 from ..show.figure import Sheet, Target
-from ..show.prose import Methods, Prose, describe, methods_section, model_phrase
-from ..show.report import methods_markup, table_markup
+from ..show.prose import Methods, Prose
+from ..show.report import table_markup
 from ..show.result import Result
 from ..show.table import Column
-from ..trees.method import Method
 from ..trees.readers import Readers, WhichLayers, find_readers
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `pages` needs anywidget, which is slow to import
     from mindcraft_tl.hierarchy.pages import HierarchyView
 
-# %% ../../nbs/hierarchy/result.ipynb #8756bb87
+# %% ../../nbs/hierarchy/result.ipynb #032aa878
 @dataclass(frozen=True, eq=False, repr=False)
-class ConceptHierarchy(Record, Result):
+class ConceptHierarchy(HierarchyData, Result):
     """A model's own taxonomy of some words. Made by `concept_hierarchy` or `ConceptHierarchy.load`."""
 
-    measurement: Measurement
-
     # What was measured
-
-    @property
-    def n_layers(self) -> int:
-        return self.measurement.n_layers
-
-    @property
-    def scoring(self) -> Method:
-        return self.measurement.method
 
     @property
     def method(self) -> str:
@@ -87,16 +61,6 @@ class ConceptHierarchy(Record, Result):
     @property
     def tau(self) -> float:
         return self.measurement.tau
-
-    @property
-    def cut_contexts(self) -> tuple[Prompt, ...]:
-        """The contexts in which the layers were measured. The shape comes from all of `contexts`."""
-        return self.contexts[: len(self.measurement.curves)] if self.measurement.has_layers else ()
-
-    @property
-    def no_layer(self) -> str | None:
-        """The word for a split that has no layer; `None` if only the shape was measured."""
-        return self.measurement.no_layer if self.measurement.has_layers else None
 
     @cached_property
     def distances(self) -> Float[Tensor, "layer word word"]:
@@ -114,37 +78,6 @@ class ConceptHierarchy(Record, Result):
     # The tree
 
     @cached_property
-    def splits(self) -> tuple[Split, ...]:
-        """The root first, and each before those below it."""
-        measurement, tree = self.measurement, self.measurement.tree
-        partings, heights = measurement.partings(), measurement.heights().tolist()
-        causes = spelling_causes(tree, self.words, np.array(self.lengths))
-        sizes = np.array([parting.sizes for parting in partings]).T
-        drivers = (
-            [None] * len(partings)
-            if measurement.by_layer
-            else driving_contexts(tree, sizes, measurement.gaps, measurement.join)
-        )
-        splits = []
-        for number, parting in enumerate(partings):
-            first, second = (child if child > 0 else None for child in tree.children[number].tolist())
-            support = None if np.isnan(measurement.support[number]) else float(measurement.support[number])
-            weak = None if support is None else support < WELL_SUPPORTED
-            split = Split(
-                **vars(parting),
-                number=number,
-                children=(first, second),
-                height=heights[number],
-                support=support,
-                weak=True if self.structure.found is False else weak,
-                tokens=self.split_tokens[number],
-                explained_by=causes[number],
-                driven_by=drivers[number],
-            )
-            splits.append(split)
-        return tuple(splits)
-
-    @cached_property
     def root(self) -> Cluster:
         """All the words, as clusters that each have `words`, a `layer` and `children`."""
         return nest(self.splits)
@@ -152,17 +85,16 @@ class ConceptHierarchy(Record, Result):
     @cached_property
     def split_layers(self) -> PairLayers:
         """For each two words, in either order, the layer of the split that parts them."""
-        return PairLayers(self.words, self._split_layers, self.n_layers)
+        return PairLayers(self.words, self._split_layers(), self.n_layers)
 
     @cached_property
     def branch_layers(self) -> PairLayers:
         """For each two words, in either order, the layer at which they part when compared alone."""
         return PairLayers(self.words, self.measurement.pair_layers(), self.n_layers)
 
-    @property
     def _split_layers(self) -> Int[Array, " pair"]:
         layers = [self.n_layers if split.layer is None else split.layer for split in self.splits]
-        return np.asarray(np.array(layers, np.int16)[self.measurement.tree.split_of_pair])
+        return np.array(layers, np.int16).take(self.measurement.tree.split_of_pair)
 
     def between(self, a: str | Iterable[str], b: str | Iterable[str]) -> Parting:
         """Where two sets of the words part, whatever the tree does with them.
@@ -170,22 +102,24 @@ class ConceptHierarchy(Record, Result):
         `a` and `b` are each a word or several. The result has a split's `layer`, `span`, `depth`, `shares`, `size`
         and their intervals.
         """
-        ours, theirs = self._places(a), self._places(b)
-        if not (len(ours) and len(theirs)) or set(ours) & set(theirs):
+        first, second = self._places(a), self._places(b)
+        if not (len(first) and len(second)) or set(first) & set(second):
             raise ValueError("Give two sets of words, neither of them empty, with no word in both.")
-        return self.measurement.between(ours, theirs)
+        return self.measurement.between(first, second)
 
     @cached_property
     def _place_of(self) -> dict[str, int]:
         return {word: place for place, word in enumerate(self.words)}
 
     def _places(self, words: str | Iterable[str]) -> Int[Array, " word"]:
-        listed = [words] if isinstance(words, str) else list(dict.fromkeys(words))
-        for word in listed:
+        places = []
+        for word in [words] if isinstance(words, str) else dict.fromkeys(words):
             if word not in self._place_of:
-                hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(str(word), self.words, n=1))
+                near = get_close_matches(str(word), self.words, n=1)
+                hint = f" Did you mean {near[0]!r}?" if near else ""
                 raise ValueError(f"{word!r} is not one of the hierarchy's words.{hint}")
-        return np.array([self._place_of[word] for word in listed], int)
+            places.append(self._place_of[word])
+        return np.array(places, int)
 
     def _number(self, split: int | Split) -> int:
         if not isinstance(split, Split):
@@ -203,57 +137,14 @@ class ConceptHierarchy(Record, Result):
         hierarchy's own categories. `seed` is that of the shuffles. The result has `value`, `interval`, `shuffled`, `p`,
         `holds` and a `verdict`.
         """
-        heights = self.measurement.heights()[self.measurement.tree.split_of_pair]
-        return self._test(-heights, taxonomy, seed)[0]
+        return score_shape(self, taxonomy, seed)
 
     def coarse_before_fine(self, taxonomy: WordsLike | None = None, *, seed: int = 0) -> CoarseBeforeFine:
         """Whether words that a taxonomy puts far apart are told apart at a smaller depth than near ones.
 
         It takes and gives what `agreement` does. `levels` has the mean depth by the number of shared categories.
         """
-        if not (isinstance(self.measurement, Reading) and self.measurement.has_layers):
-            raise ValueError(
-                f"Depths were not measured in this hierarchy ({self.measurement.settings}). "
-                "Build it again with method='read', and with its layers."
-            )
-        test, depths, nearness = self._test(self.measurement.pair_depths(), taxonomy, seed)
-        return CoarseBeforeFine.of(test, square(depths), square(nearness))
-
-    def _test(self, by_pair: Array, taxonomy: WordsLike | None, seed: int) -> tuple[Agreement, Array, Array]:
-        """With the values and the nearness of the words that have a category."""
-        paths, captions = self.categories, [self.settings]
-        if taxonomy is not None:
-            given = read_words(taxonomy, known=self.words)
-            paths = given.categories
-            captions += given.notes
-        known = [word for word in self.words if word in paths]
-        if len(known) < 3:
-            raise ValueError(
-                f"There are too few words to test: it needs the categories of three of the hierarchy's words, and has "
-                f"those of {len(known)}. Give a taxonomy such as {{'dog': ('animal', 'mammal'), ...}}, with the words "
-                "spelt as in `.words`."
-            )
-        nearness = nearness_of([paths[word] for word in known])
-        if not np.ptp(square(nearness)):
-            raise ValueError(
-                f"The taxonomy puts none of its {plural(len(known), 'word')} nearer to one word than to another. "
-                "It needs two categories, and two words in one of them."
-            )
-        if missing := [repr(word) for word in self.words if word not in paths]:
-            captions.append(f"Left out for want of a category: {plural(len(missing), 'word')} ({in_words(missing)}).")
-        places = self._places(known)
-        values, lengths = square(by_pair)[np.ix_(places, places)], np.array(self.lengths)[places]
-        seed = whole_number("seed", seed, 0)
-        test = score_triples(values, nearness, lengths, structure=self.structure.found, captions=captions, seed=seed)
-        return test, values, nearness
-
-    def _tests(self, taxonomy: WordsLike | None) -> list[Agreement]:
-        paths = list(self.categories.values())
-        if taxonomy is None and (len(paths) < 3 or not np.ptp(square(nearness_of(paths)))):
-            return []
-        if not any(split.depth is not None for split in self.splits):
-            return [self.agreement(taxonomy)]
-        return [self.agreement(taxonomy), self.coarse_before_fine(taxonomy)]
+        return score_order(self, taxonomy, seed)
 
     # The heads behind a split
 
@@ -273,127 +164,72 @@ class ConceptHierarchy(Record, Result):
         `layers` are the blocks to try, or "all"; by default the split's own layer. The heads are tried on `n_pairs`
         pairs of words from its two sides. With `scores` from `find_heads`, each reader's kind is named.
         """
-        chosen = self.splits[self._number(split)]
-        count = whole_number("n_pairs", n_pairs, 1, 1_000)
+        split = self.splits[self._number(split)]
+        n_pairs = whole_number("n_pairs", n_pairs, 1, 1_000)
         setup = self._replayed(model, fwd_hooks)
-        tried = chosen.layer if layers is None else layers
-        if tried is None:
-            raise ValueError(f"“{chosen.name}” has no layer ({self.no_layer or 'not measured'}). Give layers='all'.")
-        pairs = ask(setup, pairs_across(chosen.sides, self.cut_contexts or self.contexts, count))
-        return find_readers(setup, pairs, tried, f"the split “{chosen.name}”", scores)
+        if layers is None:
+            layers = split.layer
+        if layers is None:
+            raise ValueError(f"“{split.name}” has no layer ({self.no_layer or 'not measured'}). Give layers='all'.")
+        pairs = pairs_across(split.sides, self.cut_contexts or self.contexts, n_pairs)
+        return find_readers(setup, ask(setup, pairs), layers, f"the split “{split.name}”", scores)
 
     def _replayed(self, model: Model, fwd_hooks: Hooks) -> Setup:
         """The hierarchy's own setup, provided that two words of the root are still as far apart."""
         if not isinstance(self.measurement, Reading):
             raise ValueError(
-                f"Only today's method='read' has heads that read a word, and this hierarchy has "
+                "Only today's method='read' has heads that read a word, and this hierarchy has "
                 f"{self.measurement.settings}. Build it again."
             )
         way_out = "Pass the model and the fwd_hooks that made it, or build the hierarchy again."
         setup = Setup.like(model, self.run, fwd_hooks)
         self.provenance.require_same(setup.provenance, "This hierarchy", way_out, precision=True)
-        ours, theirs = (side[:1] for side in self.splits[0].sides)
-        ((now, _),) = measure_effects(setup, ask(setup, pairs_across((ours, theirs), self.contexts[:1], 1)))
-        (then,) = self.measurement.gaps[0, pairs_between(self._places(ours), self._places(theirs), len(self.words))]
+
+        a, b = (side[:1] for side in self.splits[0].sides)
+        (pair,) = pairs_between(self._places(a), self._places(b), len(self.words))
+        stored = self.measurement.gaps[0, pair]
+        ((effect, _),) = measure_effects(setup, ask(setup, pairs_across((a, b), self.contexts[:1], 1)))
         coarse = self.provenance.dtype.endswith("16") or self.provenance.quantisation
-        if abs(now.size - then) > (0.2 if coarse else 5e-3) * then + 1e-4:
+        tolerance = 0.2 if coarse else 5e-3
+        if abs(effect.size - stored) > tolerance * stored + 1e-4:
             raise ValueError(f"This model does not reproduce the hierarchy: its weights or hooks differ. {way_out}")
         return setup
 
-    # In words
-
-    @property
-    def settings(self) -> str:
-        contexts = plural(len(self.contexts), f"built-in {self.kind} context" if self.kind else "context")
-        if 0 < len(self.cut_contexts) < len(self.contexts):
-            contexts += f" (layers from {len(self.cut_contexts)})"
-        asked = f"{plural(len(self.words), 'word')} in {contexts}"
-        return f"{describe(self.provenance, self.run)} · {asked} · {self.measurement.settings}"
-
-    @property
-    def notes(self) -> list[str]:
-        notes = [self.settings, self.measurement.meaning, *self.remarks]
-        if len(self.contexts) == 1:
-            notes.append("With one context, intervals and support are not measured.")
-        elif self.measurement.by_layer and self.splits[0].interval is None:
-            notes.append(
-                f"With only {len(self.contexts)} contexts, layers have no intervals and support may be too high."
-            )
-        elif len(self.contexts) < 6:
-            notes.append(f"With only {len(self.contexts)} contexts, support may be too high.")
-        return notes
+    # Words and tables
 
     def summary(self, taxonomy: WordsLike | None = None) -> Prose:
         """A few sentences on what was found, with its tests against `taxonomy`: by default, its own categories."""
-        return self._summary(self._tests(taxonomy))
-
-    def _summary(self, tests: list[Agreement]) -> Prose:
-        sentences: list[str] = []
-        if self.structure.found is not False:
-            sentences.append(text.lead_sentence(self.splits, self.provenance.model, self.n_layers, self.no_layer))
-            sentences += text.root_sentences(self.splits)
-            sentences += text.test_sentences(tests)
-        sentences += text.structure_sentences(self.structure)
-        sentences += text.caveats(self.splits, self.contexts, with_drivers=self.structure.found is not False)
-        if self.scoring.earlier:
-            sentences.append(self.measurement.meaning)
-        sentences += [remark for remark in self.remarks if remark.startswith(text.SHAPE_ONLY)]
-        return Prose(" ".join(sentences))
+        return text.summary(self, taxonomy_tests(self, taxonomy))
 
     def methods(self) -> Methods:
         """A paragraph for a methods section, with BibTeX."""
-        listed = in_words([f"“{printable(str(context), 120)}”" for context in self.contexts], 12)
-        contexts = plural(len(self.contexts), f"model-written {self.kind} context" if self.kind else "context")
-        sentences = [
-            f"We measured how {plural(len(self.words), 'word')} part across the {plural(self.n_layers, 'layer')} of "
-            f"{model_phrase(self.provenance)}, with each word put into {contexts} ({listed}).",
-            *self.measurement.sentences(),
-        ]
-        if len(self.contexts) > 1:
-            sentences.append(
-                f"A split's support is the share of {DRAWS} trees, grown from resampled contexts, that have both of "
-                "its sides, each with a Jaccard index of at least ¾."
-            )
-        return methods_section(sentences, self.provenance, self.run, self.scoring.papers)
+        return text.methods(self)
 
     def __repr__(self) -> str:
-        lines = [printable(str(self.contexts[0]), 400)] if len(self.contexts) == 1 else []
+        lines = []
+        if len(self.contexts) == 1:
+            lines.append(printable(str(self.contexts[0]), 400))
         if self.structure.found is False:
             lines.append(f"No structure was found: {self.structure.reason}.")
-        lines += text.outline(self.splits, self.no_layer, self.structure.found is not False)
-        return "\n".join([*lines, *map(printable, self.notes)])
-
-    # Tables, figures and pages
+        return "\n".join([*lines, *text.outline(self), *map(printable, self.notes)])
 
     @property
     def columns(self) -> Mapping[str, Column]:
-        return text.columns_for(self.no_layer, self.measurement.quantity)
+        return text.columns(self)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each two words. `table()` has one for each split."""
         words = np.array(self.words, object)
         first, second = np.triu_indices(len(words), 1)
         frame = pd.DataFrame({"word": words[first], "other": words[second]})
-        for name, layers in (("split_layer", self._split_layers), ("branch_layer", self.measurement.pair_layers())):
+        for name, layers in (("split_layer", self._split_layers()), ("branch_layer", self.measurement.pair_layers())):
             frame[name] = pd.arrays.IntegerArray(layers.astype(np.int64), layers >= self.n_layers)
         return frame.assign(split=self.measurement.tree.split_of_pair)
 
     def _table(self) -> pd.DataFrame:
-        return text.split_table(self.splits, self.measurement.has_layers)
+        return text.split_table(self)
 
-    @property
-    def scene(self) -> Scene:
-        by_layer = self.measurement.by_layer
-        return Scene(
-            self.splits,
-            self.categories,
-            self.contexts,
-            self.structure,
-            self.n_layers,
-            by_layer,
-            self.no_layer,
-            self.notes,
-        )
+    # Figures and pages
 
     def plot(
         self, *, ax: Target = None, caption: bool = True, split: int | Split = 0, rows: int | None = None
@@ -402,40 +238,35 @@ class ConceptHierarchy(Record, Result):
 
         `split` draws only what is under that split. `rows` is the most groups to draw; past 60 words it is 28.
         """
-        return draw_hierarchy(Sheet(ax, caption), self.scene, self._number(split), _check_rows(rows))
+        return draw_hierarchy(Sheet(ax, caption), self, self._number(split), _check_rows(rows))
 
     def explore(self, *, split: int | Split = 0, rows: int | None = None) -> "HierarchyView":
         """A widget that finds words and shows any split up close. `split` and `rows` are as in `plot`."""
         from mindcraft_tl.hierarchy.pages import HierarchyView
 
-        return HierarchyView(self.scene, self._number(split), _check_rows(rows))
+        return HierarchyView(self, self._number(split), _check_rows(rows))
 
     def report(self, path: PathLike, taxonomy: WordsLike | None = None) -> None:
         """Write one HTML file to `path` that needs no other. `taxonomy` is as in `summary`."""
+        from mindcraft_tl.hierarchy.pages import report_page
+
         check_destination(path)
-        tests = self._tests(taxonomy)
-        settings = {"method": self.measurement.settings.removeprefix("method ")}
-        foot = methods_markup(self.methods(), settings, self.provenance, self.run)
-        table = table_markup(self, self.table())
-        page = report_page(self.scene, self.provenance.model, self._summary(tests), tests, table, foot)
+        page = report_page(self, taxonomy_tests(self, taxonomy), table_markup(self, self.table()))
         write_atomically(path, page.encode())
 
     # Exports and files
 
     def to_newick(self) -> str:
         """The tree in Newick's format, with the heights of `to_linkage()`."""
-        return newick(self.root, self.n_layers if self.measurement.by_layer else self.root.height)
+        top = self.n_layers if self.measurement.by_layer else self.root.height
+        return newick(self.root, top)
 
     def to_linkage(self) -> Float[Array, "join 4"]:
         """The tree for `scipy.cluster.hierarchy`, with the leaves in the order of `words`.
 
         Under "read" the heights are Ward's. Under a cosine they are `n_layers − layer`.
         """
-        joins, n_words = self.measurement.tree.linkage.copy(), len(self.words)
-        joins[:, 2] = self.measurement.heights()[::-1]
-        order = np.argsort(joins[:, 2], kind="stable")
-        joins[:, :2] = np.concatenate([np.arange(n_words), n_words + np.argsort(order)])[joins[:, :2].astype(int)]
-        return np.asarray(joins[order])
+        return sorted_linkage(self.measurement)
 
     def to_dict(self) -> dict[str, Any]:
         """The results and settings as plain data, ready for `json.dumps`."""
@@ -459,12 +290,11 @@ class ConceptHierarchy(Record, Result):
 
     def save(self, path: PathLike) -> None:
         """Write a `.mchier` file, which `ConceptHierarchy.load` opens with no model."""
-        write_hierarchy(path, self, self.measurement)
+        write_hierarchy(path, self)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        record, measurement = read_hierarchy(path)
-        return cls(**vars(record), measurement=measurement)
+        return cls(**read_hierarchy(path))
 
 
 def _check_rows(rows: int | None) -> int | None:

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Taxonomy', 'WordsLike', 'MAX_WORDS', 'MAX_LENGTH', 'Words', 'read_words', 'check_count']
 
-# %% ../../nbs/hierarchy/words.ipynb #5d8467d3
+# %% ../../nbs/hierarchy/words.ipynb #4881d4b6
 import json
 import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -48,14 +48,15 @@ from mindcraft_tl.hierarchy.word_files import (
     words_by_category,
 )
 
-# %% ../../nbs/hierarchy/words.ipynb #fb7ccf7a
+# %% ../../nbs/hierarchy/words.ipynb #74ea6da0
 def _nested(groups: Mapping[Any, Any], above: tuple[str, ...] = ()) -> Iterator[Entry]:
     for name, members in groups.items():
         path = (*above, str(name))
         if isinstance(members, Mapping):
             yield from _nested(members, path)
         elif is_list(members):
-            yield from ((word, path) for word in members)
+            for word in members:
+                yield word, path
         else:
             raise ValueError(
                 f"{printable(path[-1], 40)!r} holds {printable(repr(members), 40)}, where the other categories hold "
@@ -67,7 +68,9 @@ def _by_category(groups: Mapping[Any, Any]) -> list[Entry]:
     entries = bounded(_nested(groups))
     first_paths: dict[str, tuple[str, ...]] = {}
     for word, path in entries:
-        first = first_paths.setdefault(word, path) if isinstance(word, str) and word.strip() else path
+        if not (isinstance(word, str) and word.strip()):
+            continue
+        first = first_paths.setdefault(word, path)
         if key_of(first[-1]) != key_of(path[-1]) or first[:-1] != path[:-1]:
             raise ValueError(
                 f"{printable(word, 40)!r} is in two categories, {first[-1][:40]!r} and {path[-1][:40]!r}. Keep it in "
@@ -75,12 +78,13 @@ def _by_category(groups: Mapping[Any, Any]) -> list[Entry]:
             )
     return entries
 
-# %% ../../nbs/hierarchy/words.ipynb #fb74d5c7
+# %% ../../nbs/hierarchy/words.ipynb #7bae38ff
 def _by_word(paths: Mapping[Any, Any], sure: bool) -> list[Entry]:
+    """Unless it is `sure` that the keys are the words, two of them must share a category."""
     entries = []
     for word, path in bounded(paths.items()):
         names = path if is_list(path) else [path]
-        entries.append((word, tuple(str(name) for name in names if not is_blank(name))))
+        entries.append((word, tuple(map(str, filterfalse(is_blank, names)))))
     coarsest = [path[0].strip().casefold() for _, path in entries if path]
     if not sure and coarsest and len(set(coarsest)) == len(coarsest):
         word, path = next(iter(paths.items()))
@@ -90,7 +94,7 @@ def _by_word(paths: Mapping[Any, Any], sure: bool) -> list[Entry]:
         )
     return entries
 
-# %% ../../nbs/hierarchy/words.ipynb #fb0c99ed
+# %% ../../nbs/hierarchy/words.ipynb #233eebda
 def _is_node(value: object) -> bool:
     return isinstance(value, Mapping) and isinstance(value.get("name"), str) and is_list(value.get("children"))
 
@@ -99,8 +103,14 @@ def _leaves(nodes: Iterable[Any], above: tuple[str, ...] = ()) -> Iterator[Entry
     for node in nodes:
         if _is_node(node) and node["children"]:
             yield from _leaves(node["children"], (*above, node["name"]))
+        elif isinstance(node, Mapping):
+            yield node.get("name", node), above
         else:
-            yield node.get("name", node) if isinstance(node, Mapping) else node, above
+            yield node, above
+
+
+def _from_nodes(nodes: Iterable[Any]) -> Listing:
+    return Listing(bounded(_leaves(nodes)), "the leaves of a tree", "their ancestors")
 
 
 def _is_column(value: Any) -> bool:
@@ -110,21 +120,39 @@ def _is_column(value: Any) -> bool:
 
 
 def _is_row(value: object) -> bool:
-    return isinstance(value, Mapping) and not all(is_list(cell) or isinstance(cell, Mapping) for cell in value.values())
+    if not isinstance(value, Mapping):
+        return False
+    return not all(is_list(cell) or isinstance(cell, Mapping) for cell in value.values())
 
 
 def _from_frame(frame: pd.DataFrame, columns: Columns) -> Listing:
     if frame.columns.has_duplicates:
-        raise ValueError(f"Two columns are named {frame.columns[frame.columns.duplicated()][0]!r}. Rename one.")
+        repeated = frame.columns[frame.columns.duplicated()]
+        raise ValueError(f"Two columns are named {repeated[0]!r}. Rename one.")
     if any(name not in (None, *frame.columns) for name in frame.index.names):
         frame = frame.reset_index()
-    return from_rows((dict(zip(frame, row, strict=True)) for row in frame.itertuples(index=False)), columns)
+    rows = (dict(zip(frame, row, strict=True)) for row in frame.itertuples(index=False))
+    return from_rows(rows, columns)
 
-# %% ../../nbs/hierarchy/words.ipynb #c2b29457
+# %% ../../nbs/hierarchy/words.ipynb #812e961e
+def _keys_are_words(given: Mapping[Any, Any], known: Collection[str]) -> bool:
+    listed: set[str] = set()
+    has_lists = False
+    for value in given.values():
+        if isinstance(value, Mapping):
+            return False
+        if isinstance(value, list | tuple):
+            listed.update(map(str, value))
+        has_lists |= _is_column(value)
+    keys_known = len(set(map(str, given)).intersection(known))
+    values_known = len(listed.intersection(known))
+    return keys_known > values_known or not (has_lists or values_known)
+
+
 def _from_dict(given: Mapping[Any, Any], columns: Columns, known: Collection[str]) -> Listing:
     by_name = {str(name): value for name, value in given.items()}
     if _is_node(given):
-        return Listing(bounded(_leaves([given])), "the leaves of a tree", "their ancestors")
+        return _from_nodes([given])
     if any(_is_column(by_name[name]) for name in columns.word_among(by_name)):
         lengths = {name: len(value) for name, value in by_name.items() if _is_column(value)}
         if len(set(lengths.values())) > 1:
@@ -133,17 +161,12 @@ def _from_dict(given: Mapping[Any, Any], columns: Columns, known: Collection[str
             )
         return _from_frame(pd.DataFrame(by_name), columns)
     if given and all(map(_is_row, given.values())):
-        has_words = any(columns.word_among(map(str, row)) for row in given.values())
-        rows = given.values() if has_words else ({"word": word, **row} for word, row in given.items())
-        return from_rows(rows, columns)
+        if any(columns.word_among(map(str, row)) for row in given.values()):
+            return from_rows(given.values(), columns)
+        return from_rows(({"word": word, **row} for word, row in given.items()), columns)
     if columns:
         raise ValueError(f"columns is for a table, and no column of words is among the keys {named(by_name or [''])}.")
-
-    flat = not any(isinstance(value, Mapping) for value in given.values())
-    listed = {word for value in given.values() if isinstance(value, list | tuple) for word in map(str, value)}
-    keys_known, values_known = len(by_name.keys() & known), len(listed.intersection(known))
-    has_lists = any(is_list(value) and not isinstance(value, tuple) for value in given.values())
-    if flat and (keys_known > values_known or not (has_lists or values_known)):
+    if _keys_are_words(given, known):
         return Listing(_by_word(given, sure=bool(known)), "a dict's keys", "its values")
     return Listing(_by_category(given), "a dict's lists", "its keys")
 
@@ -159,21 +182,27 @@ def _from_python(source: Any, columns: Columns, known: Collection[str]) -> Listi
         raise TypeError(f"Give the words as a list, a dict of categories or a file, not {printable(repr(source), 60)}.")
     items = bounded(source)
     if any(map(_is_node, items)):
-        return Listing(bounded(_leaves(items)), "the leaves of a tree", "their ancestors")
+        return _from_nodes(items)
     if items and all(isinstance(item, Mapping) for item in items):
         return from_rows(items, columns)
     if columns:
         raise ValueError("columns is for a table, and this is a plain list. Leave it out.")
     return Listing([(word, ()) for word in items], "a list")
 
-# %% ../../nbs/hierarchy/words.ipynb #3f222623
+# %% ../../nbs/hierarchy/words.ipynb #bee5927b
 def _has_header(table: Table) -> bool:
-    if table.header.merit != 1:
-        return table.header.merit > 1
-    above = [cells for _, cells in takewhile(lambda row: row[0] <= table.header.row, table.rows())]
-    if table.header.width == 1:
+    """A row that names only the words is a header if the rows above it look like a title."""
+    merit, width, row = table.header
+    if merit != 1:
+        return merit > 1
+    above = []
+    for number, cells in table.rows():
+        if number > row:
+            break
+        above.append(cells)
+    if width == 1:
         return all(" " in cells[0] or cells[0].startswith("sep=") for cells in above)
-    return all(sum(map(bool, cells)) < table.header.width for cells in above)
+    return all(sum(map(bool, cells)) < width for cells in above)
 
 
 def _table_rows(table: Table) -> list[dict[str, str]]:
@@ -188,9 +217,10 @@ def _table_rows(table: Table) -> list[dict[str, str]]:
         if record.problem not in ("", REPEATED_HEADER):
             raise ValueError(f"Row {record.number} is broken. {record.problem}")
         rows.append(record.cells)
-    label, *totals = [cell for cell in rows[-1].values() if cell] if rows else [""]
-    if key_of(label) in ("total", "totals") and totals and not any(map(has_letters, totals)):
-        rows.pop()
+    if rows:
+        label, *totals = filter(None, rows[-1].values())
+        if key_of(label) in ("total", "totals") and totals and not any(map(has_letters, totals)):
+            rows.pop()
     return rows
 
 
@@ -203,14 +233,15 @@ def _typed_lines(table: Table) -> Iterator[tuple[int, str]]:
         written = [cell.written if isinstance(cell, Spaced) else cell for cell in cells]
         yield number, (table.separator or "\t").join(written)
 
-# %% ../../nbs/hierarchy/words.ipynb #a20f2019
+
 def _from_table(table: Table, columns: Columns, name: str) -> Listing:
     if _has_header(table):
         return from_rows(_table_rows(table), columns)
     if columns:
-        first = next((record.cells for record in table.records()), {"": ""})
+        first = next(table.records(), None)
+        names = named(first.cells if first else [""])
         raise ValueError(
-            f"No header has the column `{columns.word or 'word'}`. Its columns seem to be {named(first)}. {NAME_THEM}"
+            f"No header has the column `{columns.word or 'word'}`. Its columns seem to be {names}. {NAME_THEM}"
         )
     groups = words_by_category(bounded(_typed_lines(table)))
     return Listing(_by_category(groups), f"the lines of {printable(name, 40)}", "the names before colons")
@@ -233,10 +264,11 @@ def _from_file(path: PathLike, columns: Columns, known: Collection[str], encodin
         with open_table(source, columns.fit, encoding, sheet) as table:
             return _from_table(table, columns, source.name)
 
-# %% ../../nbs/hierarchy/words.ipynb #a21637c3
+# %% ../../nbs/hierarchy/words.ipynb #65acff23
 Taxonomy: TypeAlias = dict[str, tuple[str, ...]]
 WordsLike: TypeAlias = Iterable[str] | Mapping[str, Any] | PathLike
-MAX_WORDS, MAX_LENGTH = 2_000, 1_000
+MAX_WORDS = 2_000
+MAX_LENGTH = 1_000  # characters in a word
 
 
 @dataclass(frozen=True)
@@ -247,6 +279,7 @@ class Words:
 
 
 def _tidy(entries: Iterable[Entry], strip: bool) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Without blanks, and with one spelling of each category. Unless `strip`, a word keeps one space before it."""
     spellings: dict[str, str] = {}
     for word, path in entries:
         if is_blank(word):
@@ -258,22 +291,28 @@ def _tidy(entries: Iterable[Entry], strip: bool) -> Iterator[tuple[str, tuple[st
             )
         if len(word) > MAX_LENGTH:
             raise ValueError(f"{word[:30]!r}... has {len(word):,} characters; a word's limit is {MAX_LENGTH:,}.")
-        if bare := word.strip().strip("\0\ufeff\u200b").strip():
-            names = (spellings.setdefault(name.strip().casefold(), name.strip()) for name in path if name.strip())
-            yield str(word if word == f" {bare}" and not strip else bare), tuple(names)
+        bare = word.strip().strip("\0\ufeff\u200b").strip()
+        if not bare:
+            continue
+        if strip or word != f" {bare}":
+            word = bare
+        names = filter(None, map(str.strip, path))
+        yield str(word), tuple(spellings.setdefault(name.casefold(), name) for name in names)
 
 
 def _what_was_read(listing: Listing, words: Collection[str], categories: Taxonomy) -> str:
     note = f"Read {plural(len(words), 'word')} from {listing.words_from}"
-    if count := len(set(categories.values())):
-        note += f", in {count:,} {'category' if count == 1 else 'categories'} from {listing.categories_from}"
+    count = len(set(categories.values()))
+    if count:
+        noun = "category" if count == 1 else "categories"
+        note += f", in {count:,} {noun} from {listing.categories_from}"
     if 0 < len(categories) < len(words):
         note += f"; no category for {len(words) - len(categories):,}"
     if listing.left_out:
         note += f"; left out {named(listing.left_out)}"
     return f"{note}."
 
-# %% ../../nbs/hierarchy/words.ipynb #3a3d6693
+
 def read_words(
     source: WordsLike,
     *,
@@ -292,20 +331,28 @@ def read_words(
     else:
         listing = _from_python(source, Columns.of(columns), known)
 
-    entries = list(_tidy(listing.entries, strip))
-    paths: dict[str, list[tuple[str, ...]]] = {word: [] for word in sorted(word for word, _ in entries)}
-    for word, path in entries:
+    uses = Counter[str]()
+    paths: dict[str, list[tuple[str, ...]]] = {}
+    for word, path in _tidy(listing.entries, strip):
+        uses[word] += 1
+        paths.setdefault(word, [])
         if path and path not in paths[word]:
             paths[word].append(path)
-    shared = {word: tuple(os.path.commonprefix(own)) for word, own in paths.items()}
-    categories = {word: path for word, path in shared.items() if path}
+    words = tuple(sorted(paths))
+    categories = {}
+    for word in words:
+        shared = os.path.commonprefix(paths[word])
+        if shared:
+            categories[word] = tuple(shared)
 
-    notes = [_what_was_read(listing, paths, categories)]
-    if repeated := [repr(word) for word, uses in Counter(word for word, _ in entries).items() if uses > 1]:
+    notes = [_what_was_read(listing, words, categories)]
+    repeated = [repr(word) for word in uses if uses[word] > 1]
+    if repeated:
         notes.append(f"Repeated, and counted once: {in_words(repeated)}.")
-    if disputed := [repr(word) for word, own in paths.items() if len(own) > 1]:
+    disputed = [repr(word) for word in words if len(paths[word]) > 1]
+    if disputed:
         notes.append(f"In several categories, and counted in none of them: {in_words(disputed)}.")
-    return Words(tuple(paths), categories, tuple(notes))
+    return Words(words, categories, tuple(notes))
 
 # %% ../../nbs/hierarchy/words.ipynb #8079fd9b
 def check_count(given: Words) -> Words:

@@ -34,7 +34,7 @@ def llama(tiny_folder):
 
 
 @pytest.fixture(scope="module")
-def found(llama):
+def measured(llama):
     return mc.concept_hierarchy(llama, SHORT, WORDS)
 
 
@@ -61,7 +61,9 @@ class Plain:
     """The definitions, from one whole pass for each prompt and cut."""
 
     def __init__(self, hf, templates, words):
-        self.logits = {word: torch.stack([plain_logits(hf, each, word) for each in templates]) for word in words}
+        self.logits = {
+            word: torch.stack([plain_logits(hf, template, word) for template in templates]) for word in words
+        }
 
     def chances(self, side):
         return torch.stack([self.logits[word][:, -1].softmax(-1) for word in side]).mean(0)
@@ -109,15 +111,15 @@ def assert_exact(hierarchy, plain):
         plain.check(split)
 
 
-def test_every_number_is_that_of_whole_passes(found, plain):
-    assert_exact(found, plain)
-    plain.check(found.between(["cat", "tax", "$1"], ["dog", "big tax"]))
-    plain.check(found.rescore(tau=0.1).splits[0], level=0.9)
+def test_every_number_is_that_of_whole_passes(measured, plain):
+    assert_exact(measured, plain)
+    plain.check(measured.between(["cat", "tax", "$1"], ["dog", "big tax"]))
+    plain.check(measured.rescore(tau=0.1).splits[0], level=0.9)
     for a, b in combinations(WORDS, 2):
         (effects,) = plain.effects([a], [b]).mean(0, keepdims=True)
-        assert found.branch_layers[a, b] == np.argmax(effects > effects[-1] / 2)
-    for split in found.splits:
-        assert {found.split_layers[a, b] for a in split.sides[0] for b in split.sides[1]} == {split.layer}
+        assert measured.branch_layers[a, b] == np.argmax(effects > effects[-1] / 2)
+    for split in measured.splits:
+        assert {measured.split_layers[a, b] for a in split.sides[0] for b in split.sides[1]} == {split.layer}
 
 
 @pytest.mark.model
@@ -147,20 +149,20 @@ def test_a_hook_for_one_prompt(model, tiny_folder):
     assert_exact(mc.concept_hierarchy(model, SHORT, words, fwd_hooks=hooks), Plain(hf, SHORT, words))
 
 
-def test_a_long_list_is_measured_in_parts_to_the_same_numbers(llama, found, plain, monkeypatch):
+def test_a_long_list_is_measured_in_parts_to_the_same_numbers(llama, measured, plain, monkeypatch):
     for name, value in {"KEPT": 100, "HELD": 1_500, "PROMPTS_AT_ONCE": 5}.items():
         monkeypatch.setattr(measure, name, value)
     parts = mc.concept_hierarchy(llama, SHORT, WORDS)
     assert_exact(parts, plain)
-    assert parts.between(*parts.splits[0].sides[::-1]).interval == found.splits[0].interval
+    assert parts.between(*parts.splits[0].sides[::-1]).interval == measured.splits[0].interval
     sides = ["cat", "tax"], ["dog"]
-    assert parts.between(*sides).depth == pytest.approx(found.between(*sides).depth, abs=1e-4)
+    assert parts.between(*sides).depth == pytest.approx(measured.between(*sides).depth, abs=1e-4)
     assert parts.between(*sides).interval is None
 
 
-def test_other_words_do_not_move_a_split(llama, found):
+def test_other_words_do_not_move_a_split(llama, measured):
     sides = ["cat", "dog"], ["tax", "$1"]
-    alone, among = mc.concept_hierarchy(llama, SHORT, sum(sides, [])).between(*sides), found.between(*sides)
+    alone, among = mc.concept_hierarchy(llama, SHORT, sum(sides, [])).between(*sides), measured.between(*sides)
     assert (alone.layer, alone.interval, alone.span) == (among.layer, among.interval, among.span)
     assert (alone.depth, alone.size) == pytest.approx((among.depth, among.size), abs=1e-4)
 
@@ -193,12 +195,14 @@ def test_words_that_the_model_cannot_tell_apart_have_no_layer():
     assert_explained(hierarchy)
 
 
-def test_the_shape_alone(llama, found, tmp_path):
+def test_the_shape_alone(llama, measured, tmp_path):
     shape = mc.concept_hierarchy(llama, SHORT, WORDS, layers=False)
-    np.testing.assert_allclose(shape.to_linkage(), found.to_linkage(), rtol=1e-4)
-    assert [split.support for split in shape.splits] == [split.support for split in found.splits]
-    torch.testing.assert_close(shape.distances[-1], found.distances[-1], rtol=1e-3, atol=1e-5)
-    assert shape.between("cat", ["dog", "tax"]).size == pytest.approx(found.between("cat", ["dog", "tax"]).size, 1e-3)
+    np.testing.assert_allclose(shape.to_linkage(), measured.to_linkage(), rtol=1e-4)
+    assert [split.support for split in shape.splits] == [split.support for split in measured.splits]
+    torch.testing.assert_close(shape.distances[-1], measured.distances[-1], rtol=1e-3, atol=1e-5)
+    assert shape.between("cat", ["dog", "tax"]).size == pytest.approx(
+        measured.between("cat", ["dog", "tax"]).size, 1e-3
+    )
     assert {(split.layer, split.depth, split.shares) for split in shape.splits} == {(None, None, None)}
     assert shape.distances[:-1].isnan().all() and set(shape.branch_layers.values()) == {None}
     with pytest.raises(ValueError, match="Depths were not measured"):
@@ -228,7 +232,7 @@ def test_a_splits_tokens_are_those_that_it_moves_most(llama, plain, monkeypatch)
     for split in mc.concept_hierarchy(llama, SHORT, ["cat", "cot", "dog", "big tax"]).splits:
         p, q = (plain.chances(side).mean(0) for side in split.sides)
         terms = (p - q) * ((p + 3e-4) / (q + 3e-4)).log().abs()
-        expected = [[Setup(llama).label(int(token)) for token in each.topk(3).indices] for each in (terms, -terms)]
+        expected = [[Setup(llama).label(int(token)) for token in signed.topk(3).indices] for signed in (terms, -terms)]
         assert [list(side[:3]) for side in split.tokens] == expected
 
 
@@ -252,10 +256,10 @@ def test_with_a_score_clusters_hold_only_words_that_have_not_separated(model, me
 
 def test_scores_are_pooled_by_their_mean_layer_and_take_a_new_tau(llama, tmp_path, monkeypatch):
     pooled = mc.concept_hierarchy(llama, SHORT, WORDS, "paper", k=5)
-    each = [mc.concept_hierarchy(llama, template, WORDS, "paper", k=5) for template in SHORT]
-    torch.testing.assert_close(pooled.distances, sum(one.distances for one in each) / 3)
+    singles = [mc.concept_hierarchy(llama, template, WORDS, "paper", k=5) for template in SHORT]
+    torch.testing.assert_close(pooled.distances, sum(one.distances for one in singles) / 3)
     for two, layer in pooled.branch_layers.items():
-        assert -0.5 <= np.mean([rank(one.branch_layers[two]) for one in each]) - rank(layer) < 1
+        assert -0.5 <= np.mean([rank(one.branch_layers[two]) for one in singles]) - rank(layer) < 1
     pooled.save(tmp_path / "paper.mchier")
     rescored = mc.ConceptHierarchy.load(tmp_path / "paper.mchier").rescore(tau=0.5)
     assert rescored.table().equals(mc.concept_hierarchy(llama, SHORT, WORDS, "paper", k=5, tau=0.5).table())
@@ -273,23 +277,25 @@ def test_scores_are_pooled_by_their_mean_layer_and_take_a_new_tau(llama, tmp_pat
     assert large.between(*sides).layer == pooled.between(*sides).layer
 
 
-def test_the_order_of_the_words_changes_nothing(llama, found):
+def test_the_order_of_the_words_changes_nothing(llama, measured):
     other = mc.concept_hierarchy(llama, [*SHORT, SHORT[0]], [*WORDS[::-1], " cat ", ""])
-    assert other.table().equals(found.table()) and other.root == found.root
+    assert other.table().equals(measured.table()) and other.root == measured.root
     assert "Repeated, and counted once: 'cat'." in other.notes
 
 
 def test_a_random_model_has_no_structure_in_the_built_in_contexts(llama, tiny_folder):
     heard = []
     with reporting(lambda what, _: heard.append(what)):
-        found = mc.concept_hierarchy(llama, words={"pet": ["cat", "dog", "emu"], "tree": ["oak", "elm", "spruce"]})
-    assert (found.words, found.contexts) == (("cat", "dog", "elm", "emu", "oak", "spruce"), CONTEXTS["noun"])
-    assert "found no structure" in found.summary() and all(split.weak for split in found.splits)
+        measured = mc.concept_hierarchy(llama, words={"pet": ["cat", "dog", "emu"], "tree": ["oak", "elm", "spruce"]})
+    assert (measured.words, measured.contexts) == (("cat", "dog", "elm", "emu", "oak", "spruce"), CONTEXTS["noun"])
+    assert "found no structure" in measured.summary() and all(split.weak for split in measured.splits)
     assert "Measuring contexts" in heard
 
-    effects = Plain(tiny.plain_model(tiny_folder("llama")), found.contexts, ["cat", "oak"]).effects(["cat"], ["oak"])
-    parting = found.between("cat", "oak")
-    assert found.cut_contexts == found.contexts[:5] and parting.size == pytest.approx(effects[:, -1].mean(), rel=1e-3)
+    effects = Plain(tiny.plain_model(tiny_folder("llama")), measured.contexts, ["cat", "oak"]).effects(["cat"], ["oak"])
+    parting = measured.between("cat", "oak")
+    assert measured.cut_contexts == measured.contexts[:5] and parting.size == pytest.approx(
+        effects[:, -1].mean(), rel=1e-3
+    )
     np.testing.assert_allclose(parting.curve, effects[:5].mean(0), rtol=1e-3, atol=1e-5)
 
 
@@ -307,21 +313,23 @@ def test_an_idiom_is_named_as_the_cause_of_a_split(gpt2):
 
 def test_two_words_in_a_conversation(llama, tmp_path):
     chat = [{"role": "user", "content": "an {}?"}]
-    found = mc.concept_hierarchy(llama, chat, ["ox", "elk"])
+    measured = mc.concept_hierarchy(llama, chat, ["ox", "elk"])
     tree = mc.concept_tree(llama, [{"role": "user", "content": "an ox?"}], "ox/elk", method="read")
-    torch.testing.assert_close(found.splits[0].curve, tree.distances[0], rtol=1e-3, atol=1e-5)
-    assert (found.splits[0].layer, found.splits[0].span) == (tree.branch_layers["ox/elk"], tree.spans["ox/elk"])
-    found.report(tmp_path / "two.html")
-    assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["contexts"] == [chat]
-    assert_explained(found)
+    torch.testing.assert_close(measured.splits[0].curve, tree.distances[0], rtol=1e-3, atol=1e-5)
+    assert (measured.splits[0].layer, measured.splits[0].span) == (tree.branch_layers["ox/elk"], tree.spans["ox/elk"])
+    measured.report(tmp_path / "two.html")
+    assert json.loads(json.dumps(measured.to_dict(), allow_nan=False))["contexts"] == [chat]
+    assert_explained(measured)
 
 
 def test_the_heads_that_read_a_split(llama, tiny_folder):
-    found = mc.concept_hierarchy(llama, "a {} is", ["ox", "cat"])
+    measured = mc.concept_hierarchy(llama, "a {} is", ["ox", "cat"])
     tree = mc.concept_tree(llama, "a ox is", "ox/cat", method="read")
-    torch.testing.assert_close(found.readers(llama, layers="all").shares, tree.readers(llama, 0, layers="all").shares)
+    torch.testing.assert_close(
+        measured.readers(llama, layers="all").shares, tree.readers(llama, 0, layers="all").shares
+    )
     with pytest.raises(ValueError, match="does not reproduce"):
-        found.readers(llama, fwd_hooks=[("blocks.1.hook_mlp_out", lambda output, hook: 0 * output)])
+        measured.readers(llama, fwd_hooks=[("blocks.1.hook_mlp_out", lambda output, hook: 0 * output)])
 
 
 def test_a_slot_at_the_end_is_flagged_for_a_score(llama):
@@ -360,9 +368,9 @@ def test_bad_input(llama, arguments, message):
         mc.concept_hierarchy(llama, **{"template": "a {} is", "words": ["ox", "cat"]} | arguments)
 
 
-def test_the_command(tiny_folder, tmp_path, capsys, found):
+def test_the_command(tiny_folder, tmp_path, capsys, measured):
     (words := tmp_path / "words.csv").write_text("word\n" + "\n".join(WORDS))
-    options = ["--model", str(tiny_folder("llama")), *(part for each in SHORT for part in ("--template", each))]
+    options = ["--model", str(tiny_folder("llama")), *(part for text in SHORT for part in ("--template", text))]
     outputs = ["--save", str(tmp_path / "h.mchier"), "--newick", str(tmp_path / "h.nwk")]
     for arguments, status in (
         ([str(words), "--json", *outputs], 0),
@@ -373,7 +381,7 @@ def test_the_command(tiny_folder, tmp_path, capsys, found):
             main(["hierarchy", *arguments, *options])
         assert stop.value.code == status
     printed = capsys.readouterr()
-    assert [split["layer"] for split in json.loads(printed.out)["splits"]] == [split.layer for split in found.splits]
+    assert [split["layer"] for split in json.loads(printed.out)["splits"]] == [split.layer for split in measured.splits]
     assert "There is no file 'ox'" in printed.err and words.read_text().startswith("word")
     assert (tmp_path / "h.nwk").read_text().strip() == mc.ConceptHierarchy.load(tmp_path / "h.mchier").to_newick()
     with pytest.raises(SystemExit):

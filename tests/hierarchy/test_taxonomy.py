@@ -31,10 +31,13 @@ def by_triples(lateness, paths):
 
 
 def test_both_tests_count_every_triple():
-    found = everyday()
-    paths = [found.categories[word] for word in found.words]
-    depths = (1 - found.distances.double() / found.distances[-1]).sum(0).numpy()
-    tests = (found.agreement(), -squareform(cophenet(found.to_linkage()))), (found.coarse_before_fine(), depths)
+    hierarchy = everyday()
+    paths = [hierarchy.categories[word] for word in hierarchy.words]
+    depths = (1 - hierarchy.distances.double() / hierarchy.distances[-1]).sum(0).numpy()
+    tests = (
+        (hierarchy.agreement(), -squareform(cophenet(hierarchy.to_linkage()))),
+        (hierarchy.coarse_before_fine(), depths),
+    )
     for result, lateness in tests:
         assert float(result) == pytest.approx(np.mean(list(by_triples(lateness, paths).values())))
         assert result.interval[0] < result.value <= result.interval[1] and result.holds
@@ -54,25 +57,25 @@ def test_each_words_triples_are_counted_for_the_interval():
 
 
 def test_a_root_that_is_the_two_categories_agrees():
-    found = planted(WORDS[:8])
-    result = found.agreement({word: path[0] for word, path in found.categories.items()})
+    hierarchy = planted(WORDS[:8])
+    result = hierarchy.agreement({word: path[0] for word, path in hierarchy.categories.items()})
     assert (result.value, result.holds) == (1, True)
 
 
 def test_a_taxonomy_in_any_form_and_of_some_of_the_words():
-    found = planted(WORDS)
+    hierarchy = planted(WORDS)
     by_word = {"w00": "a", "w01": "a", "w15": "b", "absent": "b"}
-    results = [found.agreement(each) for each in (by_word, {"a": ["w00", "w01"], "b": ["w15"]})]
-    assert [each.value for each in results] == [1, 1] and not results[0].holds
-    assert "13 words" in results[0].notes[2] and "too few words to test" in found.summary(by_word)
+    results = [hierarchy.agreement(form) for form in (by_word, {"a": ["w00", "w01"], "b": ["w15"]})]
+    assert [result.value for result in results] == [1, 1] and not results[0].holds
+    assert "13 words" in results[0].notes[2] and "too few words to test" in hierarchy.summary(by_word)
     for taxonomy, message in (({"x": "a"}, "three of"), (dict.fromkeys(WORDS, "a"), "two categories")):
         with pytest.raises(ValueError, match=message):
-            found.summary(taxonomy)
+            hierarchy.summary(taxonomy)
 
 
 def test_an_order_is_found_only_where_there_is_one():
     starts = (2, 2, 2), (0, 3, 5), (5, 3, 0)
-    alike, staged, backwards = (planted(WORDS, starts=each, noise=0.01).coarse_before_fine() for each in starts)
+    alike, staged, backwards = (planted(WORDS, starts=start, noise=0.01).coarse_before_fine() for start in starts)
     assert (alike.verdict, staged.verdict, backwards.verdict) == ("not shown", "holds", "reversed")
     assert staged.relative.holds
     assert staged.levels["depth"].is_monotonic_increasing and np.ptp(alike.levels["depth"]) < 0.02
@@ -99,24 +102,24 @@ def test_an_untrained_model_agrees_with_nothing(seed):
         "short": ["cat", "dog", "cow", "pig", "horse", "sheep", "mouse"],
         "long": ["harpsichord", "clarinet", "trombone", "accordion", "oboe", "ukulele", "bassoon"],
     }
-    found = mc.concept_hierarchy(model, words=words)
-    assert not found.agreement().holds and not found.coarse_before_fine().holds
-    assert "agrees" not in found.summary() and "are read before" not in found.summary()
+    hierarchy = mc.concept_hierarchy(model, words=words)
+    assert not hierarchy.agreement().holds and not hierarchy.coarse_before_fine().holds
+    assert "agrees" not in hierarchy.summary() and "are read before" not in hierarchy.summary()
 
 
 def test_nothing_is_claimed_without_structure():
-    found = planted(WORDS, sizes=(0.6, 0.5, 1), familiarity=np.full(16, 1.1))
-    assert found.agreement().value > 0.9 and found.agreement().verdict == "no structure"
-    assert "found no structure" in found.summary() and "agree" not in found.summary()
+    hierarchy = planted(WORDS, sizes=(0.6, 0.5, 1), familiarity=np.full(16, 1.1))
+    assert hierarchy.agreement().value > 0.9 and hierarchy.agreement().verdict == "no structure"
+    assert "found no structure" in hierarchy.summary() and "agree" not in hierarchy.summary()
     assert planted(WORDS, sizes=(0.6, 0.5, 1), familiarity=np.full(16, 3)).agreement().holds
 
 
 def test_one_context_leaves_support_not_measured(tmp_path):
-    found = planted(WORDS, n_contexts=1)
-    assert {(split.weak, split.support, split.interval, split.depth_interval) for split in found.splits} == {
+    hierarchy = planted(WORDS, n_contexts=1)
+    assert {(split.weak, split.support, split.interval, split.depth_interval) for split in hierarchy.splits} == {
         (None,) * 4
     }
-    found.report(tmp_path / "one.html")
+    hierarchy.report(tmp_path / "one.html")
     page = (tmp_path / "one.html").read_text()
     assert 'data-label="weak">not measured<' in page and 'data-label="weak">no<' not in page
 
@@ -139,9 +142,9 @@ def test_intervals_cover_the_truth(n_contexts):
 
 
 def test_planted_splits_have_support_and_noise_has_none():
-    found, noise = planted(WORDS), planted(WORDS, sizes=(0, 0, 0))
-    assert found.structure.found and [split.support for split in found.splits[:3]] == [1, 1, 1]
-    assert {frozenset(side) for side in found.splits[0].sides} == {frozenset(WORDS[:8]), frozenset(WORDS[8:])}
+    hierarchy, noise = planted(WORDS), planted(WORDS, sizes=(0, 0, 0))
+    assert hierarchy.structure.found and [split.support for split in hierarchy.splits[:3]] == [1, 1, 1]
+    assert {frozenset(side) for side in hierarchy.splits[0].sides} == {frozenset(WORDS[:8]), frozenset(WORDS[8:])}
     assert noise.structure.found is False and noise.splits[0].support < 0.5
 
 
@@ -164,18 +167,21 @@ def test_causes_are_seldom_named_on_nulls():
         gaps = planted_distances(16, noise=0.4, seed=seed, truth=seed)[:, -1] * random.lognormal(0, 0.5, (6, 1))
         tree = Reading.join(gaps.mean(0))
         words = [word.upper() if random.random() < 0.4 else word for word in WORDS]
-        spelling += any(spelling_causes(tree, words, random.integers(1, 3, 16)))
+        spelling += bool(spelling_causes(tree, words, random.integers(1, 3, 16)))
         sizes = np.array([split_effects(tree, context) for context in gaps])
-        contexts += set(driving_contexts(tree, sizes, gaps, Reading.join)) != {None}
+        contexts += bool(driving_contexts(tree, sizes, gaps, Reading.join))
     assert spelling <= 5 and contexts <= 5
 
 
 def test_one_context_that_drives_a_split_is_named():
-    each = planted_distances(16)
-    each[4, -1] += pdist(np.eye(16, 1) * 4, "sqeuclidean")
-    found = from_distances(WORDS, each)
-    (split,) = (split for split in found.splits if split.driven_by is not None)
-    assert (split.sides[0], split.driven_by) == (("w00",), 4) and "One context, “4 {} is”, drives" in found.summary()
+    distances = planted_distances(16)
+    distances[4, -1] += pdist(np.eye(16, 1) * 4, "sqeuclidean")
+    hierarchy = from_distances(WORDS, distances)
+    (split,) = (split for split in hierarchy.splits if split.driven_by is not None)
+    assert (split.sides[0], split.driven_by) == (
+        ("w00",),
+        4,
+    ) and "One context, “4 {} is”, drives" in hierarchy.summary()
 
 
 def test_a_few_blocks_that_read_everything_lead_the_summary():

@@ -1,7 +1,7 @@
 """Words as people give them, and the article that each takes."""
 
 import json
-from itertools import count
+from itertools import chain, count
 
 import openpyxl
 import pandas as pd
@@ -81,8 +81,8 @@ def test_categories_in_python(source):
     ],
 )
 def test_categories_in_a_file(saved, name, content):
-    found = read_words(saved(content, name))
-    assert (found.words, found.categories) == (tuple(PATHS), PATHS)
+    given = read_words(saved(content, name))
+    assert (given.words, given.categories) == (tuple(PATHS), PATHS)
 
 
 @pytest.mark.parametrize(
@@ -101,8 +101,8 @@ def test_categories_in_a_file(saved, name, content):
     ],
 )
 def test_a_plain_list(saved, content):
-    found = read_words(saved(content))
-    assert (found.words, found.categories) == (("name", "null", "polar bear"), {})
+    given = read_words(saved(content))
+    assert (given.words, given.categories) == (("name", "null", "polar bear"), {})
 
 
 @pytest.mark.parametrize("words", [["cat", "dog", "word", "oak"], ["-ing", "#tag", "1.5", "E. coli", "C++", "12:30"]])
@@ -116,9 +116,9 @@ def test_under_a_header_any_text_is_a_word(saved):
 
 
 def test_it_says_what_was_read(saved):
-    found = read_words(saved("word,category,count\ncat,animal,1\nidea,,2\noak,tree,3\nlove,,4"))
-    assert found.categories == {"cat": ("animal",), "oak": ("tree",)}
-    assert found.notes == (
+    given = read_words(saved("word,category,count\ncat,animal,1\nidea,,2\noak,tree,3\nlove,,4"))
+    assert given.categories == {"cat": ("animal",), "oak": ("tree",)}
+    assert given.notes == (
         "Read 4 words from `word`, in 2 categories from `category`; no category for 2; left out `count`.",
     )
 
@@ -161,8 +161,8 @@ def test_other_columns_must_be_named(saved, content, columns, expected):
         read_words(source)
     name = next(name for name in columns.values() if name)
     assert (name if isinstance(name, str) else name[0]).lower() in str(refusal.value).lower()
-    found = read_words(source, columns=columns)
-    assert (len(found.words), found.categories) == (2, expected)
+    given = read_words(source, columns=columns)
+    assert (len(given.words), given.categories) == (2, expected)
 
 
 def test_levels_run_from_coarse_to_fine(saved):
@@ -183,8 +183,8 @@ def test_levels_that_do_not_nest(saved, rows, cause):
 
 
 def test_a_word_in_two_rows_keeps_what_they_share(saved):
-    found = read_words(saved("word,domain,category\nplum,plant,fruit\nolive,plant,fruit\nolive,plant,tree"))
-    assert found.categories["olive"] == ("plant",) and "'olive'" in found.notes[-1]
+    given = read_words(saved("word,domain,category\nplum,plant,fruit\nolive,plant,fruit\nolive,plant,tree"))
+    assert given.categories["olive"] == ("plant",) and "'olive'" in given.notes[-1]
 
 
 def test_a_hierarchys_words_settle_a_taxonomy():
@@ -213,8 +213,8 @@ def test_a_workbook_and_an_encoding(saved, tmp_path):
 
 @pytest.mark.parametrize(("name", "words", "categories"), [("bless.csv", 200, 17), ("essli-2008.csv", 45, 9)])
 def test_the_public_files(shared, name, words, categories):
-    found = read_words(shared / "data/categories" / name)
-    assert (len(found.words), len(found.categories), len(set(found.categories.values()))) == (words, words, categories)
+    given = read_words(shared / "data/categories" / name)
+    assert (len(given.words), len(given.categories), len(set(given.categories.values()))) == (words, words, categories)
 
 
 @pytest.mark.parametrize(
@@ -280,8 +280,8 @@ def test_bad_words(source, options, message):
 def test_the_call_and_the_command_take_the_options(saved, tiny_folder, capsys):
     path = saved("Name;Kind;Realm\ncafé;place;made\ncat;pet;living\ndog;pet;living", "norms.csv", "cp1252")
     columns = {"word": "name", "category": ["realm", "kind"]}
-    found = mc.concept_hierarchy(mc.load(tiny_folder("llama")), "a {}.", path, columns=columns, encoding="cp1252")
-    assert "Read 3 words from `Name`, in 2 categories from `Realm` and `Kind`." in found.notes
+    given = mc.concept_hierarchy(mc.load(tiny_folder("llama")), "a {}.", path, columns=columns, encoding="cp1252")
+    assert "Read 3 words from `Name`, in 2 categories from `Realm` and `Kind`." in given.notes
     options = "--word-column name --category-column realm --category-column kind --encoding cp1252 --json"
     with pytest.raises(SystemExit, match="0"):
         main(["hierarchy", str(path), "--template", "a {}.", "--model", str(tiny_folder("llama")), *options.split()])
@@ -291,5 +291,5 @@ def test_the_call_and_the_command_take_the_options(saved, tiny_folder, capsys):
 def test_articles_follow_the_sound():
     phrases = "an owl,a ewe,an hour,a horse,a unicorn,an umbrella,a one-off,an onion,an MRI,a UFO,a ukulele,an 8"
     assert [f"{article(word)} {word}" for _, word in map(str.split, phrases.split(","))] == phrases.split(",")
-    for context in (each for kind in CONTEXTS.values() for each in kind):
+    for context in chain(*CONTEXTS.values()):
         assert " a owl" not in fill_in(context, "owl").text and " an cat" not in fill_in(context, "cat").text
