@@ -340,6 +340,12 @@ def test_bad_arguments_raise(llama, tiny_folder, tmp_path):
             mc.explore(*arguments)
 
 
+@pytest.mark.parametrize("settings", [{"method": "paper"}, {"k": 10}])
+def test_a_tree_alone_refuses_settings_that_it_would_ignore(llama, settings):
+    with pytest.raises(TypeError, match="no other argument"):
+        mc.explore(mc.concept_tree(llama, TEXT, PAIRS, "raw", k=5), **settings)
+
+
 @pytest.mark.model
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_patterns_are_those_of_plain_transformers(load_tiny, tiny_folder, name):

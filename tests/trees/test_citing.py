@@ -9,8 +9,6 @@ import pytest
 from typesetting import typeset
 
 import mindcraft_tl as mc
-from mindcraft_tl.flow.text import flow_methods
-from mindcraft_tl.trees.text import tree_methods
 
 TEXT, PAIRS = "a red kite flew", "red/old kite/bus"
 MINDCRAFT, PATCHING, LENS, LIBRARY = "tian2025", "vig2020", "feucht2025", "nanda2022"
@@ -32,7 +30,7 @@ def encode(activations, layer):
 def test_the_paragraph_has_the_model_settings_and_versions(llama):
     tree = mc.concept_tree(llama, TEXT, PAIRS, k=7, tau=0.85, prepend_bos=True)
     source = replace(tree.provenance, model="org/net_1", revision="ab12" * 10, adapter="me/lora", quantisation="nf4")
-    said = tree_methods(replace(tree, provenance=source))
+    said = replace(tree, provenance=source).methods()
     for part in (
         f"4 layers of org/net_1 (revision {'ab12' * 10}, float32, quantised by nf4) with the adapter me/lora",
         *("2 counterfactuals", "k = 7 ", "τ = 0.85,", "the BOS token <s>", "Concept Path"),
@@ -45,15 +43,15 @@ def test_the_paragraph_has_the_model_settings_and_versions(llama):
 
 def test_how_the_prompts_were_run(llama):
     hooks = [("blocks.1.hook_resid_post", lambda value, hook: value * 2)]
-    said = tree_methods(mc.concept_tree(llama, TEXT, PAIRS, prepend_bos=False, fwd_hooks=hooks))
+    said = mc.concept_tree(llama, TEXT, PAIRS, prepend_bos=False, fwd_hooks=hooks).methods()
     assert "No BOS token" in said and "hooks were active at blocks.1." in said
-    said = tree_methods(mc.concept_tree(llama, [{"role": "user", "content": TEXT}], PAIRS))
+    said = mc.concept_tree(llama, [{"role": "user", "content": TEXT}], PAIRS).methods()
     assert "one conversation" in said and "chat template" in said
 
 
 def test_each_method_is_described_and_only_what_it_uses_is_cited(llama):
     def said(method, **options):
-        return tree_methods(mc.concept_tree(llama, TEXT, PAIRS, method=method, **options))
+        return mc.concept_tree(llama, TEXT, PAIRS, method=method, **options).methods()
 
     raw, stable = said("raw"), said("stable")
     assert "singular" not in raw and "not that of the original" in raw and "k =" not in raw + stable
@@ -70,16 +68,16 @@ def test_each_method_is_described_and_only_what_it_uses_is_cited(llama):
 
 def test_a_stored_tree_describes_the_run_that_made_it():
     tree = mc.ConceptTree.load(Path(__file__).parents[1] / "files/tree-v1.mctree")
-    said = tree_methods(tree)
+    said = tree.methods()
     assert tree.provenance.versions["torch"] in said and "None" not in said and "EOS" not in said
 
 
 def test_a_flow(llama):
-    one = flow_methods(mc.concept_flow(llama, TEXT, "red/old", answers=(" a", " b")))
+    one = mc.concept_flow(llama, TEXT, "red/old", answers=(" a", " b")).methods()
     assert "log P(b)" in one and "MLP" not in one and "bootstrap" not in one
     assert cited(one) == [PATCHING, "meng2022", LIBRARY]
     texts = [TEXT, "my red hat"], ["a big kite flew", "my big hat"]
-    mean = flow_methods(mc.concept_flow(llama, *texts, components=True, rows="roles"))
+    mean = mc.concept_flow(llama, *texts, components=True, rows="roles").methods()
     assert all(part in mean for part in ("q − p", "head and MLP", "over 2 pairs", "by their role"))
 
 
@@ -97,7 +95,7 @@ def test_a_study(llama, tmp_path):
 
 def test_it_compiles_with_every_citation_resolved(llama, tmp_path):
     lens = mc.Method("$_%", "hook_resid_post", basis=mc.lens(llama, [(1, 0)]))
-    said = [tree_methods(mc.concept_tree(llama, TEXT, PAIRS, method=method)) for method in ("paper", "causal", lens)]
+    said = [mc.concept_tree(llama, TEXT, PAIRS, method=method).methods() for method in ("paper", "causal", lens)]
     entries = {entry for each in said for entry in each.bibtex.split("\n\n")}
     log = typeset(tmp_path, "\n\n".join(each.to_latex() for each in said), "\n".join(entries))
     assert "undefined" not in log and "Warning" not in (tmp_path / "paper.blg").read_text()

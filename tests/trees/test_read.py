@@ -211,6 +211,7 @@ def test_several_pairs_are_averaged_in_nats(llama, read):
     nats = first.shares * first.effect + second.shares * second.effect
     torch.testing.assert_close(both.shares, nats / (first.effect + second.effect))
     assert "mean over 2 pairs" in both.notes[1]
+    assert read.summary(both) == read.summary() and not both.code()  # they are not the readers of its branches
 
 
 def test_readers_are_told_apart_by_their_kind(llama, read, tmp_path):
