@@ -6,14 +6,13 @@
 __all__ = ['MAP_STYLE', 'FLOW_STYLE', 'MOST_LINES', 'as_typed', 'from_typed', 'tau_slider', 'key_of', 'controls', 'MapCell',
            'MapRow', 'map_markup', 'flow_markup', 'readers_markup', 'attention_markup', 'panels', 'saved_copy']
 
-# %% ../../nbs/explorer/panels.ipynb #a2778682
+# %% ../../nbs/explorer/panels.ipynb #27c08b5c
 import math
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import torch
 from markupsafe import Markup
 from torch import Tensor
 
