@@ -5,61 +5,67 @@
 # %% auto #0
 __all__ = ['KIND', 'VERSION', 'write_flow', 'read_flow']
 
-# %% ../../nbs/flow/files.ipynb #ecd5a256
+# %% ../../nbs/flow/files.ipynb #b191546c
 from dataclasses import replace
-from typing import cast
 
 from pydantic import TypeAdapter
-from torch import Tensor
 
 from ..base.storage import PathLike, damaged, read_result, write_result
-from .alignment import merged
-from .map import Each, FlowRecord, MeasuredPair, for_each
+from .alignment import merged_rows
+from .map import AXES, FlowRecord, MeasuredPair, PairTensors
 
-# %% ../../nbs/flow/files.ipynb #a9840ed9
-KIND, VERSION = "concept flow", 2
+# %% ../../nbs/flow/files.ipynb #97a8c8b8
+KIND = "concept flow"
+VERSION = 2
 
 
-def write_flow(path: PathLike, record: FlowRecord, each: Each) -> None:
+def write_flow(path: PathLike, record: FlowRecord, tensors: PairTensors) -> None:
     json = TypeAdapter(FlowRecord).dump_json(record).decode()
-    write_result(path, KIND, VERSION, json, cast(dict[str, Tensor], for_each(each, Tensor.clone)))
+    copies = {name: tensor.clone() for name, tensor in tensors.items()}  # a file cannot hold views of one tensor
+    write_result(path, KIND, VERSION, json, copies)
 
-# %% ../../nbs/flow/files.ipynb #988e5a0d
+# %% ../../nbs/flow/files.ipynb #ee48f075
 def _first_choice(pair: MeasuredPair) -> bool | None:
+    """`None` where the likeliest tokens cannot tell, as of an answer that only begins with one."""
     if pair.answers is None:
         return None
-    found = [(str(answer), top[0].text) for answer, top in zip(pair.answers, pair.predictions, strict=True)]
-    if all(answer == token for answer, token in found):
+    sides = [(str(answer), top[0].text) for answer, top in zip(pair.answers, pair.predictions, strict=True)]
+    if all(answer == token for answer, token in sides):
         return True
-    return None if all(answer.strip().startswith(token.strip()) for answer, token in found) else False
+    if all(answer.strip().startswith(token.strip()) for answer, token in sides):
+        return None
+    return False
 
-# %% ../../nbs/flow/files.ipynb #7bafd96f
+
 def _from_version_1(record: FlowRecord) -> FlowRecord:
     pairs = tuple(replace(pair, predicted=_first_choice(pair)) for pair in record.pairs)
-    rows = merged([pair.rows for pair in pairs]) if record.by == "words" else record.rows
+    rows = merged_rows(pair.rows for pair in pairs) if record.by == "words" else record.rows
     return replace(record, pairs=pairs, rows=rows, components_at_swap=False)
 
-# %% ../../nbs/flow/files.ipynb #9a5c423b
-def _fits(record: FlowRecord, tensors: dict[str, Tensor]) -> bool:
-    needed = [set(Each.__required_keys__)]
-    needed += [needed[0] | {"heads", "mlps"}, set(Each.__annotations__)]
-    if set(tensors) not in needed or not record.pairs or tensors["shares"].ndim != 3:
+# %% ../../nbs/flow/files.ipynb #2fb76f5c
+def _fits(record: FlowRecord, tensors: PairTensors) -> bool:
+    by_word = set(AXES)
+    with_components = by_word - {"word_heads", "word_mlps"}
+    map_only = with_components - {"heads", "mlps"}
+    if not record.pairs or set(tensors) not in (map_only, with_components, by_word):
         return False
-    pairs, rows, layers = len(record.pairs), len(record.rows), tensors["shares"].shape[-1]
-    shapes = {"effects": (pairs,), "answers": (pairs, 2, 2), "swapped": (pairs, layers), "mlps": (pairs, layers)}
-    shapes |= {"shares": (pairs, rows, layers), "word_mlps": (pairs, rows, layers)}
-    heads = tensors["heads"].shape[-1:] if "heads" in tensors else ()
-    shapes |= {"heads": (pairs, layers, *heads), "word_heads": (pairs, rows, layers, *heads)}
-    return all(tensor.shape == shapes[name] for name, tensor in tensors.items())
+    sizes = {"pair": len(record.pairs), "word": len(record.rows), "prompt": 2, "answer": 2}
+    for name, tensor in tensors.items():
+        axes = AXES[name].split()
+        sizes = dict(zip(axes, tensor.shape, strict=False)) | sizes  # the first tensor with an axis sets its size
+        if tensor.shape != tuple(map(sizes.get, axes)):
+            return False
+    return True
 
-# %% ../../nbs/flow/files.ipynb #a886174e
-def read_flow(path: PathLike) -> tuple[FlowRecord, Each]:
+
+def read_flow(path: PathLike) -> tuple[FlowRecord, PairTensors]:
     version, json, tensors = read_result(path, KIND, VERSION)
     try:
         record = TypeAdapter(FlowRecord).validate_json(json)
-        record = _from_version_1(record) if version == 1 else record
+        if version == 1:
+            record = _from_version_1(record)
     except (ValueError, IndexError) as error:
         raise damaged(path, KIND, "its record is incomplete") from error
     if not _fits(record, tensors):
         raise damaged(path, KIND, "its tensors do not fit its prompts")
-    return record, cast(Each, tensors)
+    return record, tensors

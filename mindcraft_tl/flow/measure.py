@@ -5,37 +5,34 @@
 # %% auto #0
 __all__ = ['SAMPLE', 'concept_flow']
 
-# %% ../../nbs/flow/measure.ipynb #56a7f2c7
+# %% ../../nbs/flow/measure.ipynb #dc00b792
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
 from ..base.checks import whole_number
 from ..base.conversations import PromptLike
-from ..base.pairs import AnswersLike, alternatives
+from ..base.pairs import AnswersLike
 from ..base.records import Bos, Chat
-from .alignment import Row, find_rows, roles, shared_rows
-from .inputs import Counterfactual, Question, read_question
-from .map import Each, FlowRecord, MeasuredPair, Prediction
+from ..base.tokens import Tokens
+from .alignment import Row, find_rows, role_rows, shared_rows
+from .inputs import Counterfactual, FlowQuestion, read_question
+from .map import FlowRecord, MeasuredPair, PairTensors, Prediction
 from mindcraft_tl.flow.plan import (
     MAX_WORK,
     AlignedPair,
-    Blocks,
     Components,
+    ModelParts,
     Plan,
     Scope,
-    align_each,
-    arrange,
+    align_pairs,
     check_lengths,
     check_spacing,
-    patch_sets,
-    too_much,
+    too_much_work,
     with_ends_apart,
-    work_of,
 )
 from .result import ConceptFlow
 from ..model.anatomy import Model
@@ -43,14 +40,14 @@ from ..model.effect import Effect, check_patchable, component_layers, measure_sh
 from ..model.hooks import Hooks
 from ..model.setup import Setup
 
-# %% ../../nbs/flow/measure.ipynb #0274f0de
+# %% ../../nbs/flow/measure.ipynb #530d27d1
 @dataclass(frozen=True)
-class _Settings:
-    components: Components = False
-    rows: str | None = None
-    words: Sequence[int | str] | None = None
-    layers: Sequence[int] | None = None
-    last_token_apart: bool = False
+class _FlowOptions:
+    components: Components
+    rows: str | None
+    words: Sequence[int | str] | None
+    layers: Sequence[int] | None
+    last_token_apart: bool
 
     def __post_init__(self) -> None:
         if self.components not in (True, False, "words"):
@@ -64,103 +61,96 @@ class _Settings:
         if self.layers is not None and not self.components:
             raise ValueError("layers chooses the heads and MLPs to measure, so it needs components=True or 'words'.")
 
-# %% ../../nbs/flow/measure.ipynb #cd60974d
-def _several(name: str, value: Any) -> list[Any] | None:
+# %% ../../nbs/flow/measure.ipynb #7b199e52
+def _as_list(name: str, value: Any) -> list[Any] | None:
+    if value is None:
+        return None
     if isinstance(value, str) or not isinstance(value, Iterable):
-        return None if value is None else [value]
-    if not (items := list(islice(value, 100_000))):
+        return [value]
+    items = list(islice(value, 100_000))
+    if not items:
         raise ValueError(f"{name} is empty. Name some, or leave it out for all.")
     return items
 
 
-def _chosen_layers(layers: Any, blocks: Blocks) -> list[int] | None:
-    if (given := _several("layers", layers)) is None:
+def _chosen_layers(layers: Any, parts: ModelParts) -> list[int] | None:
+    given = _as_list("layers", layers)
+    if given is None:
         return None
-    chosen = sorted({whole_number("layer", layer, 0, blocks.n_layers - 1) for layer in given})
-    if not blocks.components(chosen):
+    chosen = sorted({whole_number("layer", layer, 0, parts.n_layers - 1) for layer in given})
+    if not parts.components(chosen):
         raise ValueError(f"The layers {chosen} have no head or MLP that can be patched. Choose others.")
     return chosen
 
-# %% ../../nbs/flow/measure.ipynb #64ee9a8a
-def _choose_rows(pairs: Sequence[AlignedPair], rows: str | None) -> tuple[Literal["words", "roles"], tuple[Row, ...]]:
-    words = None if rows == "roles" else shared_rows([each.alignment for each in pairs])
-    if rows == "words" and words is None:
+# %% ../../nbs/flow/measure.ipynb #fc465fc0
+def _choose_rows(pairs: Sequence[AlignedPair], options: _FlowOptions) -> tuple[tuple[Row, ...], Scope]:
+    alignments = [alignment for _, alignment in pairs]
+    rows = None if options.rows == "roles" else shared_rows(alignments)
+    by: Literal["words", "roles"] = "words" if rows else "roles"
+    if options.rows == "words" and rows is None:
         raise ValueError(
             "These prompts do not share a template, so their words do not line up: that needs as many words in each, "
             "swaps in the same places, and half of the other words in common. Use rows='roles', or one flow for each."
         )
-    return ("words", words) if words else ("roles", roles(pairs[0].alignment.ends is not None))
+    if rows is None:
+        rows = tuple(Row((role, role), swapped="swap" in role) for role in role_rows(alignments[0]))
+    named_rows = []
+    for word in options.words or ():
+        named_rows += find_rows(rows, word)
+    return rows, Scope(by, options.components, named_rows or None, options.layers)
 
-# %% ../../nbs/flow/measure.ipynb #9bd6597d
-class _Job(NamedTuple):
-    pairs: list[AlignedPair]
-    rows: tuple[Row, ...]
-    scope: Scope
-
-
-def _job(setup: Setup, question: Question, settings: _Settings, step: int = 1) -> _Job:
-    pairs = list(align_each(setup, question, step))
-    pairs = with_ends_apart(pairs) if settings.last_token_apart else pairs
-    by, rows = _choose_rows(pairs, settings.rows)
-    words = None if settings.words is None else [row for word in settings.words for row in find_rows(rows, word)]
-    return _Job(pairs, rows, Scope(by, settings.components, words, settings.layers))
-
-# %% ../../nbs/flow/measure.ipynb #f3f7e867
-def _work(setup: Setup, blocks: Blocks, pairs: Sequence[AlignedPair], count: int, scope: Scope) -> int:
-    total = 0
-    for pair, alignment in pairs:
-        lengths = [len(prompt) for prompt in pair.tokens]
-        endings = {setup.continuation(each)[:-1] for answer in pair.answers or () for each in alternatives(answer)}
-        plan, packed = Plan.of(alignment, scope, setup.hooked), setup.layout(sum(lengths)) == "packed"
-        total += work_of(plan, blocks, scope, lengths, [len(ending) for ending in endings] or [0], packed)
-    return round(total * count / len(pairs))
-
-# %% ../../nbs/flow/measure.ipynb #603c5222
+# %% ../../nbs/flow/measure.ipynb #26c3d031
 SAMPLE = 20  # pairs
 
 
-def _job_within(setup: Setup, blocks: Blocks, question: Question, settings: _Settings, limit: int) -> _Job:
+def _align_within_limit(
+    setup: Setup, parts: ModelParts, question: FlowQuestion, options: _FlowOptions, limit: int
+) -> tuple[list[AlignedPair], tuple[Row, ...], Scope]:
+    """A long list takes long even to align, so a sample of it is judged first, and leniently."""
     check_lengths(setup, question.texts, limit)
     count = len(question)
-    for step in (count // SAMPLE, 1) if count > 5 * SAMPLE else (1,):
-        job = _job(setup, question, settings, step)
-        costs = [_work(setup, blocks, [pair], 1, job.scope) for pair in job.pairs]
-        if (sum(costs) if step == 1 else (sum(costs) - max(costs)) * step / 2) > limit:
-            swapped = [index for index, row in enumerate(job.rows[:-1]) if row.swapped]
-            work = partial(_work, setup, blocks, job.pairs, count)
-            raise too_much(work, job.scope, swapped, blocks.n_layers, limit, about=step > 1)
-    return job
+    steps = [count // SAMPLE, 1] if count > 5 * SAMPLE else [1]
+    for step in steps:
+        pairs = list(align_pairs(setup, question, step))
+        if options.last_token_apart:
+            pairs = with_ends_apart(pairs)
+        rows, scope = _choose_rows(pairs, options)
+        costs = [Plan(setup, parts, aligned, scope).work() for aligned in pairs]
+        work = sum(costs) if step == 1 else (sum(costs) - max(costs)) * step / 2
+        if work > limit:
+            swapped = [index for index, row in enumerate(rows[:-1]) if row.swapped]
+            raise too_much_work(setup, parts, pairs, count, scope, swapped, limit)
+    return pairs, rows, scope
 
-# %% ../../nbs/flow/measure.ipynb #e4f39686
-def _measured_pair(setup: Setup, aligned: AlignedPair, effect: Effect) -> MeasuredPair:
-    ours, theirs = (
-        tuple(Prediction(token, setup.label(token), chance) for token, chance in zip(tokens, chances, strict=True))
-        for tokens, chances in zip(effect.likeliest.tolist(), effect.chances.tolist(), strict=True)
-    )
-    rows = tuple(aligned.alignment.rows)
-    return MeasuredPair(**vars(aligned.pair), predictions=(ours, theirs), predicted=effect.predicted, rows=rows)
-
-# %% ../../nbs/flow/measure.ipynb #5b0c022f
-def _measure(setup: Setup, blocks: Blocks, pairs: Sequence[AlignedPair], scope: Scope) -> tuple[list[Effect], Each]:
-    plans = [Plan.of(each.alignment, scope, setup.hooked) for each in pairs]
-    sets = [patch_sets(plan, blocks, scope.layers) for plan in plans]
-    found = measure_shares(setup, [each.pair for each in pairs], sets)
-    effects = [effect for effect, _ in found]
-    arranged = [arrange(plan, blocks, scope.layers, shares) for plan, (_, shares) in zip(plans, found, strict=True)]
-    streams, parts = (torch.stack(kind) for kind in zip(*arranged, strict=True))
-    each = Each(
-        effects=torch.tensor([effect.size for effect in effects], dtype=torch.float64, device="cpu"),
-        answers=torch.stack([effect.answers for effect in effects]),
-        shares=streams[:, :-1],
-        swapped=streams[:, -1],
-    )
+# %% ../../nbs/flow/measure.ipynb #093ea815
+def _measure(
+    setup: Setup, parts: ModelParts, pairs: Sequence[AlignedPair], scope: Scope
+) -> tuple[Sequence[Effect], PairTensors]:
+    plans = [Plan(setup, parts, aligned, scope) for aligned in pairs]
+    measured = measure_shares(setup, [plan.pair for plan in plans], [plan.patch_sets() for plan in plans])
+    effects, shares = zip(*measured, strict=True)
+    arranged = map(Plan.arrange, plans, shares)
+    streams, components = map(torch.stack, zip(*arranged, strict=True))
+    tensors = {
+        "effects": torch.tensor([effect.size for effect in effects], dtype=torch.float64, device="cpu"),
+        "answers": torch.stack([effect.answers for effect in effects]),
+        "shares": streams[:, :-1],
+        "swapped": streams[:, -1],
+    }
     if scope.components:
-        each["heads"], each["mlps"] = parts[:, 0, :, :-1], parts[:, 0, :, -1]
+        tensors["heads"] = components[:, 0, :, :-1]
+        tensors["mlps"] = components[:, 0, :, -1]
     if scope.components == "words":
-        each["word_heads"], each["word_mlps"] = parts[:, 1:, :, :-1], parts[:, 1:, :, -1]
-    return effects, each
+        tensors["word_heads"] = components[:, 1:, :, :-1]
+        tensors["word_mlps"] = components[:, 1:, :, -1]
+    return effects, tensors
 
-# %% ../../nbs/flow/measure.ipynb #541cbcf1
+
+def _predictions(setup: Setup, effect: Effect, side: int) -> tuple[Prediction, ...]:
+    likeliest = zip(effect.likeliest[side].tolist(), effect.chances[side].tolist(), strict=True)
+    return tuple(Prediction(token, setup.label(token), chance) for token, chance in likeliest)
+
+# %% ../../nbs/flow/measure.ipynb #efae906e
 def concept_flow(
     model: Model,
     text: PromptLike | Iterable[PromptLike],
@@ -188,13 +178,23 @@ def concept_flow(
     """
     setup = Setup(model, prepend_bos, chat, fwd_hooks)
     check_patchable(setup)
-    limit, seed = whole_number("max_work", max_work, 1), whole_number("seed", seed, 0, 2**32 - 1)
-    blocks = Blocks(setup.shape.n_layers, setup.shape.n_heads, *component_layers(setup))
-    settings = _Settings(components, rows, _several("words", words), _chosen_layers(layers, blocks), last_token_apart)
-    pairs, shown, scope = _job_within(setup, blocks, read_question(text, counterfactual, answers), settings, limit)
+    limit = whole_number("max_work", max_work, 1)
+    seed = whole_number("seed", seed, 0, 2**32 - 1)
+    parts = ModelParts(setup.shape.n_layers, setup.shape.n_heads, *component_layers(setup))
+    options = _FlowOptions(components, rows, _as_list("words", words), _chosen_layers(layers, parts), last_token_apart)
+    question = read_question(text, counterfactual, answers)
+    pairs, map_rows, scope = _align_within_limit(setup, parts, question, options, limit)
     check_spacing(setup, pairs)
-    effects, each = _measure(setup, blocks, pairs, scope)
-    measured = tuple(map(partial(_measured_pair, setup), pairs, effects))
-    run = setup.run([prompt for pair in measured for prompt in pair.tokens])
-    record = FlowRecord(measured, shown, scope.rows, effects[0].floor, seed, run, setup.provenance, last_token_apart)
-    return ConceptFlow(record, each)
+
+    effects, tensors = _measure(setup, parts, pairs, scope)
+    measured = []
+    prompts: list[Tokens] = []
+    for (pair, alignment), effect in zip(pairs, effects, strict=True):
+        said = _predictions(setup, effect, 0), _predictions(setup, effect, 1)
+        own_rows = tuple(alignment.rows)
+        measured.append(MeasuredPair(**vars(pair), predictions=said, predicted=effect.predicted, rows=own_rows))
+        prompts += pair.tokens
+    run = setup.run(prompts)
+    floor = effects[0].floor
+    record = FlowRecord(tuple(measured), map_rows, scope.rows, floor, seed, run, setup.provenance, last_token_apart)
+    return ConceptFlow(record, tensors)

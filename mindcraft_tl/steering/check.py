@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KL_FLOOR', 'Steering', 'with_random', 'steering_check']
 
-# %% ../../nbs/steering/check.ipynb #b66fffdb
+# %% ../../nbs/steering/check.ipynb #f5febac2
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -38,12 +38,12 @@ from mindcraft_tl.steering.directions import (
     check_space,
     check_strength,
     layer_frame,
+    read_prompts,
     read_sides,
     setup_for,
-    some_prompts,
 )
 
-# %% ../../nbs/steering/check.ipynb #fa51b045
+# %% ../../nbs/steering/check.ipynb #ab95f14f
 @dataclass(frozen=True, eq=False, repr=False)
 class Steering(Result):
     """How far a direction moves the next token, by layer. Made by `steering_check`."""
@@ -73,48 +73,54 @@ class Steering(Result):
         ]
 
     def to_frame(self) -> pd.DataFrame:
-        return layer_frame(len(self.steered)).assign(**self._curves)
+        return layer_frame(len(self.steered)).assign(
+            steered=self.steered.tolist(),
+            random_mean=self.random.mean(0).tolist(),
+            random_best=self.random.amax(0).tolist(),
+        )
 
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        panels = {"share of the output change gained": list(self._curves.values())}
+        curves = self.to_frame().drop(columns=list(LAYERS))
+        panels = {"share of the output change gained": curves.to_numpy().T.tolist()}
         labels = [str(self.direction.swap or "the direction"), "random, mean", "random, best"]
         return draw_curves(Sheet(ax, caption), panels, labels, self.notes, levels=(0, 1))
 
-    @property
-    def _curves(self) -> dict[str, list[float]]:
-        curves = {"steered": self.steered, "random_mean": self.random.mean(0), "random_best": self.random.amax(0)}
-        return {name: curve.tolist() for name, curve in curves.items()}
-
-# %% ../../nbs/steering/check.ipynb #3de866ae
+# %% ../../nbs/steering/check.ipynb #7a26e3cd
 def with_random(vectors: Float[Tensor, "layer ..."], count: int, seed: int) -> Float[Tensor, "1+count layer ..."]:
-    flat, generator = vectors.flatten(1), torch.Generator().manual_seed(seed)
+    """`vectors`, and then `count` random draws that have the same length in each layer."""
+    flat = vectors.flatten(1)
+    generator = torch.Generator().manual_seed(seed)
     noise = torch.randn(count, *flat.shape, generator=generator, dtype=flat.dtype, device="cpu")
-    others = torch.nn.functional.normalize(noise, dim=-1) * flat.norm(dim=-1, keepdim=True)
-    return torch.cat([flat[None], others]).view(-1, *vectors.shape)
+    draws = torch.nn.functional.normalize(noise, dim=-1) * flat.norm(dim=-1, keepdim=True)
+    return torch.cat([flat[None], draws]).view(-1, *vectors.shape)
 
-# %% ../../nbs/steering/check.ipynb #a8352e88
-def _divergences(setup: Setup, text: Tokens, other: Tokens, site: str, pushes: Tensor) -> Float[Tensor, " 1+trial"]:
+# %% ../../nbs/steering/check.ipynb #706d0f5d
+def _divergences(
+    setup: Setup, text: Tokens, other: Tokens, site: str, vectors: Float[Tensor, "draw layer ..."]
+) -> Float[Tensor, " 1+trial"]:
     """From the counterfactual's output to the text's, and then to each steered one."""
-    (own,) = read(setup, [text, other], [site])
+    (activations,) = read(setup, [text, other], [site])
     last = range(len(text) - 1, len(text))
-    patches = [Patch(site, layer, last, value[None]) for draw in own[0] + pushes for layer, value in enumerate(draw)]
-    target = Divergence(predict(setup, [other])[0])
-    return patch(setup, [Trial(text), *(Trial(text, [each]) for each in patches)], target)
+    trials = [Trial(text)]
+    for steered in activations[0] + vectors:
+        for layer, value in enumerate(steered):
+            trials.append(Trial(text, [Patch(site, layer, last, value[None])]))
+    return patch(setup, trials, Divergence(predict(setup, [other])[0]))
 
-# %% ../../nbs/steering/check.ipynb #30c9b2df
-def _sides(direction: Direction, contexts: object, counterfactuals: object) -> Sides:
+
+def _test_sides(direction: Direction, contexts: object, counterfactuals: object) -> Sides:
     if counterfactuals is None:
         if direction.swap is None:
             raise ValueError("This direction is between two lists. Pass counterfactuals=, one for each context.")
         return read_sides(contexts, direction.swap)
-    sides = Sides(some_prompts("contexts", contexts), some_prompts("counterfactuals", counterfactuals))
+    sides = Sides(read_prompts("contexts", contexts), read_prompts("counterfactuals", counterfactuals))
     if not sides.paired:
         counts = f"{plural(len(sides.texts), 'context')} and {plural(len(sides.counterfactuals), 'counterfactual')}"
         raise ValueError(f"There are {counts}. Give one for each context.")
     return sides
 
-# %% ../../nbs/steering/check.ipynb #c9526e3e
-KL_FLOOR = {"float64": 1e-7, "float32": 1e-7, "float16": 1e-3, "bfloat16": 1e-2}  # nats
+# %% ../../nbs/steering/check.ipynb #76321781
+KL_FLOOR = {"float64": 1e-7, "float32": 1e-7, "float16": 1e-3, "bfloat16": 1e-2}  # nats; below it is rounding
 
 
 def steering_check(
@@ -130,18 +136,23 @@ def steering_check(
     fwd_hooks: Hooks = (),
 ) -> Steering:
     """The effect of `direction.add` at each layer on `contexts`, which should be new to the direction."""
-    setup, strength = setup_for(model, direction, fwd_hooks), check_strength(strength)
-    n_random, seed = whole_number("n_random", n_random, 1, 100), whole_number("seed", seed, 0, 2**32 - 1)
-    sides, site = _sides(direction, contexts, counterfactuals), SPACES[check_space(space)]
+    setup = setup_for(model, direction, fwd_hooks)
+    strength = check_strength(strength)
+    n_random = whole_number("n_random", n_random, 1, 100)
+    seed = whole_number("seed", seed, 0, 2**32 - 1)
+    sides = _test_sides(direction, contexts, counterfactuals)
+    site = SPACES[check_space(space)]
     setup.require_everywhere(site)
-    pushes = strength * with_random(getattr(direction, space), n_random, seed)
-    found = []
+
+    vectors = strength * with_random(getattr(direction, space), n_random, seed)
+    divergences = []
     with progress_bar("Steering", len(sides.texts), "context") as bar:
         for text, other in zip(setup.tokens(sides.texts), setup.tokens(sides.counterfactuals), strict=True):
-            found.append(_divergences(setup, text, other, site, pushes))
+            divergences.append(_divergences(setup, text, other, site, vectors))
             bar.update()
-    whole, left = torch.stack(found).sum(0).tensor_split([1])
-    if whole / len(found) < KL_FLOOR[dtype := setup.provenance.dtype]:
+    unsteered, steered = torch.stack(divergences).sum(0).tensor_split([1])
+    dtype = setup.provenance.dtype
+    if unsteered / len(divergences) < KL_FLOOR[dtype]:
         raise ValueError(f"The two sides differ here by no more than rounding in {dtype}. Try other contexts.")
-    gained = (1 - left / whole).float().view(len(pushes), -1)
+    gained = (1 - steered / unsteered).float().view(len(vectors), -1)
     return Steering(direction, sides.texts, space, strength, seed, gained[0], gained[1:])

@@ -1,6 +1,7 @@
 """Every number of a circuit check against whole passes on plain `transformers`."""
 
 import json
+import random
 import re
 from functools import cache
 from pathlib import Path
@@ -224,6 +225,14 @@ def test_a_flows_first_part_has_its_share_also_where_a_last_token_is_apart(llama
     assert mc.circuit_check(llama, flow, "a I sat on?", "a U sat on?", max_parts=1, n_random=0).parts == check.parts
 
 
+def test_a_last_token_that_both_words_have_is_still_the_swaps(llama):
+    def enough(place, **options):
+        return mc.circuit_check(llama, [(1, 2, place)], "a cat sat on?", "cat/hat", n_random=0, **options).enough
+
+    assert enough("words after", last_token_apart=True) == enough("words after")
+    assert enough("swap's last token, 1 of 1") == enough("swap's last token")
+
+
 def test_words_by_name_and_role_on_prompts_of_any_template(llama):
     def enough(parts, texts=TEXTS[:2], others=OTHERS[:2]):
         return mc.circuit_check(llama, parts, texts, others, n_random=0).enough
@@ -301,13 +310,27 @@ def test_alone_is_what_ablating_the_other_heads_leaves(llama):
 
 
 def test_wang_et_als_circuit_works_alone_in_gpt2(gpt2, monkeypatch):
-    """On a few prompts of one template. The benchmark has more, and three other templates."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    from circuit import CIRCUIT, TEMPLATES, prompts
+    """A seeded draw of three pairs and twelve references from each template, apart from the benchmark's own draw.
 
-    *asked, reference = prompts(TEMPLATES[2], pairs=4, references=12)
-    check = mc.circuit_check(gpt2, CIRCUIT, *asked, reference=reference, n_random=0)
-    assert len(CIRCUIT) == 26 and check.alone >= 0.75 and min(check.enough, check.needed) > 0.9
+    The manual says that 80 % is left alone. Twelve pairs cannot pin that down, but their interval must hold it.
+    The draw and the bounds were fixed before the first run: if this fails, do not look for a draw that passes.
+    """
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from circuit import CIRCUIT, NAMES, TEMPLATES
+
+    rng = random.Random(0)
+    texts, others, answers, reference = [], [], [], []
+    for template in TEMPLATES:
+        for _ in range(3):
+            first, second = rng.sample(NAMES, 2)
+            texts.append(template.format(first, second, second))
+            others.append(template.format(first, second, first))
+            answers.append((f" {first}", f" {second}"))
+        reference += [template.format(*rng.sample(NAMES, 3)) for _ in range(12)]
+    check = mc.circuit_check(gpt2, CIRCUIT, texts, others, answers, reference=reference, n_random=0)
+    low, high = check.interval("alone")
+    assert len(CIRCUIT) == 26 and 0.5 < low <= 0.80 <= high and check.beats_baseline
+    assert min(check.interval("enough")[0], check.interval("needed")[0]) > 0.9
     assert "Wang et al., 2022" in check.methods().paragraph
 
 
@@ -318,6 +341,7 @@ def test_bad_input(llama, tiny_folder):
         ({"parts": []}, ValueError, "from 1 to"),
         ({"parts": (1, 2)}, TypeError, "A part is"),
         ({"parts": [(4, 0)]}, ValueError, "layer=4 is out of range"),
+        ({"parts": [(1, 4)]}, ValueError, "head=4 is out of range"),
         ({"parts": [(0, "attn")]}, TypeError, "no part"),
         ({"parts": [(0, 1), [0, 1]]}, ValueError, "repeated"),
         ({"parts": [(0, 1, 9)]}, ValueError, "word=9 is out of range"),

@@ -15,8 +15,7 @@ from pictures import assert_legible
 from plain_intervals import jackknife_interval, ratio_interval
 
 import mindcraft_tl as mc
-from mindcraft_tl.flow.alignment import Word, align, split_words
-from mindcraft_tl.flow.inputs import Text
+from mindcraft_tl.flow.alignment import Word, align, prompt_words
 from mindcraft_tl.model.setup import Setup
 
 SAMPLE = Path(__file__).parents[1] / "files" / "flow-v1.mcflow"
@@ -58,7 +57,7 @@ def test_an_alignment_covers_both_prompts_with_the_fewest_edits(a, b):
 def test_words_hold_every_token_and_character_once(gpt2, text):
     setup = Setup(gpt2)
     (tokens,) = setup.tokens([text])
-    words = split_words(text, tokens, setup.spans(text), templated=False)
+    words = prompt_words(setup, text, tokens)
     assert sum((word.tokens for word in words), ()) == tokens and len(words[-1].tokens) == 1
     assert text.startswith("".join(word.text for word in words[:-2]))
     assert all(gpt2.tokenizer.decode(word.tokens) == word.text for word in words[1:-2])
@@ -72,7 +71,7 @@ def test_words_hold_every_token_and_character_once(gpt2, text):
         ("New York is.", "New York/Rome", ["New York → Rome", "is", "."]),
         ("a b a c", "a/d[1]", ["a", "b", "a → d", "␣", "c"]),
         ("a cat.", ("cat", "dog"), ["a", "cat → dog", "."]),
-        ("cats and dogs.", Text("cats and/or dogs."), ["cats", "and", "∅ → /or", "dogs", "."]),
+        ("cats and dogs.", mc.Text("cats and/or dogs."), ["cats", "and", "∅ → /or", "dogs", "."]),
         ("3/4=", "3/5=", ["3", "/", "4 → 5", "="]),
         ("法国是", "法/中", ["法 → 中", "国", "是…", "…是"]),
         ("a b.", "a  b.", ["a", "␣b → ␣␣b", "."]),
@@ -100,7 +99,7 @@ def test_the_indirect_object_circuit(gpt2):
     assert top.text == " Mary" and top.probability == pytest.approx(float(expected.max()), abs=1e-4)
     assert flow.answer_probabilities[0, 1] == pytest.approx(float(expected[gpt2.to_single_token(" John")]), abs=1e-4)
     assert "leaves “John → Mary” at layer 8" in flow.summary() and "does not prefer" not in flow.summary()
-    with pytest.raises(ValueError, match="would write ' Mary' here"):
+    with pytest.raises(ValueError, match="would write ' Mary' here.*Begin the answer with a space"):
         mc.concept_flow(gpt2, text, "John/Mary[1]", ("Mary", "John"))
     wrong = mc.concept_flow(gpt2, text, "John/Mary[1]", (" John", " Mary"), rows="roles")
     assert wrong.effect == pytest.approx(-flow.effect, abs=1e-3) and wrong.arrives == 8
@@ -157,6 +156,16 @@ def test_pairs_keep_their_rows_with_last_tokens_apart(llama):
     )
     assert flow.labels == ["e.g. New Yor… → Rom…", "e.g. a → b", "is", ":"] and flow[0].labels[0] == "∅"
     assert not flow[0].word_mlps[0].any() and flow[1].word_mlps[0].any()
+
+
+@pytest.mark.parametrize("swap", ["cat/hat", "cat/cab"])
+def test_a_half_that_both_words_have_stays_in_the_swap(llama, swap):
+    whole, apart = (
+        mc.concept_flow(llama, "A cat is:", swap, rows="roles", last_token_apart=apart) for apart in (False, True)
+    )
+    torch.testing.assert_close(apart.swapped_shares, whole.swapped_shares)
+    torch.testing.assert_close(apart.shares[-2:], whole.shares[-2:])
+    assert mc.concept_flow(llama, "A cat is:", swap, last_token_apart=True).swapped == [False, True, True, False, False]
 
 
 def test_in_half_precision_a_small_effect_is_not_measurable(tiny_folder):
@@ -230,6 +239,22 @@ def test_a_saved_flow_is_the_same(llama, mean, tmp_path):
     for path in (tmp_path / "a.mcflow", SAMPLE.with_name("tree-v1.mctree")):
         with pytest.raises(ValueError, match="damaged or is not a concept flow file"):
             mc.ConceptFlow.load(path)
+
+
+def test_tensors_that_do_not_fit_their_record_are_refused(mean, tmp_path):
+    without_mlps = {name: tensor for name, tensor in mean.each.items() if name != "mlps"}
+    changes = [
+        {"shares": mean.each["shares"][:, 1:]},
+        {"shares": mean.each["shares"][..., 0]},
+        {"effects": mean.each["effects"][1:]},
+        {"effects": mean.each["effects"][:, None]},
+        {"swapped": mean.each["swapped"][:, 1:]},
+        {"word_heads": mean.each["word_heads"][..., 1:]},
+    ]
+    for tensors in [without_mlps, *(mean.each | change for change in changes)]:
+        replace(mean, each=tensors).save(tmp_path / "a.mcflow")
+        with pytest.raises(ValueError, match="its tensors do not fit its prompts"):
+            mc.ConceptFlow.load(tmp_path / "a.mcflow")
 
 
 def test_version_1_opens_and_says_what_it_left_out(tmp_path):
@@ -328,13 +353,13 @@ def test_one_long_prompt_in_the_sample_does_not_refuse_a_list(llama):
     assert len(flow.pairs) == 101
 
 
-def test_repeated_pairs_count_once(tiny_folder):
-    model, texts = mc.load(tiny_folder("llama")), ["a cat sat", "my cat ran", "no cat ate"]
-    once, often = (mc.concept_flow(model, each, "cat/dog") for each in (texts, [*texts * 5, texts[0]]))
+def test_repeated_pairs_count_once(llama):
+    texts = ["a cat sat", "my cat ran", "no cat ate"]
+    once, often = (mc.concept_flow(llama, each, "cat/dog") for each in (texts, [*texts * 5, texts[0]]))
     assert len(often.pairs) == 16 and "Over 3 pairs" in often.summary() and "leaves out 13" in often.summary()
     assert (often.effect, *often.interval("effect")) == pytest.approx((once.effect, *once.interval("effect")), 1e-3)
     torch.testing.assert_close((often.shares, *often.interval()), (once.shares, *once.interval()), atol=2e-3, rtol=0)
-    same = mc.concept_flow(model, texts[:1] * 10, "cat/dog")
+    same = mc.concept_flow(llama, texts[:1] * 10, "cat/dog")
     assert same.interval()[0].isnan().all() and same.interval("arrives") == (0, None)
     assert "95%" not in same.summary() and "no intervals" in same.summary() and same.plot()
     assert json.dumps(same.to_dict(), allow_nan=False)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mindcraft_tl as mc
-from mindcraft_tl.flow.inputs import Text, read_question
+from mindcraft_tl.flow.inputs import read_question
 
 CAT = "The cat sat on the mat in New York"
 AB, CD = (" a", " b"), (" c", " d")
@@ -27,7 +27,7 @@ def pairs(text, counterfactual, answers=None):
         ("At 5 km/h in Rome", "At 6 km/h in Oslo", ["At 6 km/h in Oslo"]),
         ("The ratio is 3/4", "The ratio is 3/5", ["The ratio is 3/5"]),
         ("3/4=", "3/5=", ["3/5="]),
-        ("cats and dogs", Text("cats and/or dogs"), ["cats and/or dogs"]),
+        ("cats and dogs", mc.Text("cats and/or dogs"), ["cats and/or dogs"]),
         ("Good morning", "Guten Morgen", ["Guten Morgen"]),
         (["A cat is", "My cat was"], ("cat", "dog"), ["A dog is", "My dog was"]),
         (["A cat is", "My hen was"], [("cat", "dog"), ["hen", "owl"]], ["A dog is", "My owl was"]),

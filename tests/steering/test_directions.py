@@ -61,6 +61,8 @@ def test_steering_equals_running_the_hook(model, space):
 
     expected = [1 - total_kl([direction.add(layer, 0.5, space=space)]) / total_kl([]) for layer in range(4)]
     np.testing.assert_allclose(result.steered, expected, atol=2e-3)
+    unmoved = mc.steering_check(model, direction, CONTEXTS[3:], space=space, strength=0, n_random=1)
+    np.testing.assert_allclose(unmoved.steered, 0, atol=1e-3)
     assert_explained(result)
     assert result.random.equal(mc.steering_check(model, direction, CONTEXTS[3:], space=space, strength=0.5).random)
     assert_legible(result.plot())

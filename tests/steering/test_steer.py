@@ -1,5 +1,6 @@
 """Directions from lists, their files, and steered text against a plain loop on `transformers`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -155,6 +156,8 @@ def test_a_text_ends_at_a_stop_token_and_is_shown_as_text(tiny_folder):
     frame, page = result.to_frame(), result._repr_mimebundle_()["text/html"]
     assert frame["steered"][0] == "" != frame["steered"][1] and frame["perplexity"].isna().tolist() == [True, False]
     assert "&lt;b&gt;$x$" in page and "nothing written" in page and "after block 2, as a flow counts" in repr(result)
+    marked_up = replace(result, _rows=frame.assign(steered="<b>hot</b>"))
+    assert "&lt;b&gt;hot" in marked_up._repr_mimebundle_()["text/html"]
     assert_explained(result)
     assert_legible(result.plot())
 
@@ -214,6 +217,7 @@ def test_bad_input(tiny_folder):
         (lambda: mc.steer(other, direction, TEXT, 1), ValueError, "Pass the model that made it"),
         (lambda: mc.steer(model, direction.residual, TEXT, 1), TypeError, "Expected a direction"),
         (lambda: mc.steer(model, direction, TEXT, None), TypeError, "after_block"),
+        (lambda: mc.steer(model, direction, TEXT, 4), ValueError, "after_block=4 is out of range"),
         (lambda: mc.steer(model, direction, TEXT, 1, [0]), ValueError, "other than 0"),
         (lambda: mc.steer(model, direction, TEXT, 1, [float("nan")]), ValueError, "finite"),
         (lambda: mc.steer(model, direction, TEXT, 1, temperature=-1), ValueError, "temperature"),
