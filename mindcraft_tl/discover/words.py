@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['FUNCTION_WORDS', 'NUMBER_WORDS', 'REACH', 'forms', 'same_word', 'related', 'around', 'Slot', 'find_slots']
 
-# %% ../../nbs/discover/words.ipynb #4faabade
+# %% ../../nbs/discover/words.ipynb #d7e2ac7d
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from os.path import commonprefix
 
 import lemminflect
@@ -34,7 +35,18 @@ NUMBER_WORDS = frozenset(
     nineteen twenty thirty forty fifty sixty seventy eighty ninety""".split()  # noqa: SIM905
 )
 
-# %% ../../nbs/discover/words.ipynb #98129454
+# %% ../../nbs/discover/words.ipynb #8bf5157b
+def _dictionary_forms(word: str) -> frozenset[str]:
+    tags = set()
+    for part_of_speech, lemmas in lemminflect.getAllLemmas(word).items():
+        for lemma in lemmas:
+            for tag, spellings in lemminflect.getAllInflections(lemma, part_of_speech).items():
+                # The dictionary gives mass nouns as their own plural; only the first spelling of a plural is true.
+                if word in (spellings[:1] if tag == "NNS" else spellings):
+                    tags.add(tag)
+    return frozenset(tags)
+
+
 @lru_cache(maxsize=100_000)
 def forms(word: str, opens_sentence: bool = False) -> frozenset[str]:
     """What `word` can be. A capital makes a name, except on a dictionary word that opens a sentence."""
@@ -45,30 +57,26 @@ def forms(word: str, opens_sentence: bool = False) -> frozenset[str]:
         return frozenset()
     if lower in NUMBER_WORDS:
         return frozenset({"number"})
-    tags = frozenset(
-        tag
-        for part, lemmas in lemminflect.getAllLemmas(lower).items()
-        for lemma in lemmas
-        for tag, spellings in lemminflect.getAllInflections(lemma, part).items()
-        # The dictionary gives mass nouns as their own plural; only the first spelling of a plural is a true one.
-        if lower in (spellings[:1] if tag == "NNS" else spellings)
-    )
-    return frozenset({"name"}) if word[0].isupper() and not (opens_sentence and tags) else tags
+    tags = _dictionary_forms(lower)
+    if word[0].isupper() and not (opens_sentence and tags):
+        return frozenset({"name"})
+    return tags
 
-# %% ../../nbs/discover/words.ipynb #1257c6cf
+# %% ../../nbs/discover/words.ipynb #27fb21cf
 @lru_cache(maxsize=100_000)
 def _lemmas(word: str) -> frozenset[str]:
-    return frozenset({word, *(lemma for lemmas in lemminflect.getAllLemmas(word).values() for lemma in lemmas)})
+    return frozenset({word}).union(*lemminflect.getAllLemmas(word).values())
 
-# %% ../../nbs/discover/words.ipynb #46580af4
+
 def same_word(a: str, b: str) -> bool:
     """Whether two words differ only in case or inflection."""
     return bool(_lemmas(a.lower()) & _lemmas(b.lower()))
 
-# %% ../../nbs/discover/words.ipynb #2f7565e0
+
 def related(a: str, b: str) -> bool:
     """Whether two words are the same, or begin so alike that one is probably made from the other."""
-    a, b = a.lower(), b.lower()
+    a = a.lower()
+    b = b.lower()
     shared = len(commonprefix([a, b]))
     return same_word(a, b) or (a.isalpha() and shared >= max(3, min(len(a), len(b), 5)))
 
@@ -86,12 +94,29 @@ def around(text: str, start: int, end: int, reach: int) -> tuple[int, int]:
         after = regex.sub(r"\s+\S*$", "", after)
     return start - len(before), end + len(after)
 
-# %% ../../nbs/discover/words.ipynb #bcd3b781
+# %% ../../nbs/discover/words.ipynb #73023cc3
+def _article(word: str) -> str:
+    return "an" if regex.match(r"(?i)(?!eu|uni[^mn]|us[eu]|uti)[aeiou]|hour|hono|hones|heir", word) else "a"
+
+
+def _is_year(number: str) -> bool:
+    return bool(regex.fullmatch(r"(1[0-9]|20)[0-9]{2}", number))
+
+
+def _same_kind_of_number(number: str, replacement: str) -> bool:
+    """A year for a year, neither "1 miles" nor "007", and not the same number written another way."""
+    if _is_year(number) != _is_year(replacement) or (number == "1") != (replacement == "1"):
+        return False
+    return not replacement.startswith("0") and regex.sub(r",|\.0+$", "", number) != replacement
+
+
 @dataclass(frozen=True)
 class Slot:
+    """A word that could be swapped, with the passage around it."""
+
     word: str
     pieces: tuple[str, ...]  # the passage, split at the word
-    occurrence: int | None
+    occurrence: int | None  # as in a `Swap`: `None` for all of them
     opens_sentence: bool
     ends_text: bool
 
@@ -108,26 +133,15 @@ class Slot:
             return False
         if "digits" in self.forms:
             return _same_kind_of_number(self.word, replacement)
-        articles = {
-            article.lower() for piece in self.pieces[:-1] for article in regex.findall(r"(?i)\ban?(?= $)", piece)
-        }
-        return (
-            (self.word[0].isupper(), self.word.isupper()) == (replacement[0].isupper(), replacement.isupper())
-            and articles <= {_article(replacement)}
-            and not any(find_word(piece.lower(), replacement.lower()) for piece in self.pieces)
-        )
+        if self.word[0].isupper() != replacement[0].isupper() or self.word.isupper() != replacement.isupper():
+            return False
+        for piece in self.pieces[:-1]:
+            article = regex.search(r"(?i)\ban?(?= $)", piece)
+            if article and article[0].lower() != _article(replacement):
+                return False
+        return not any(find_word(piece.lower(), replacement.lower()) for piece in self.pieces)
 
-# %% ../../nbs/discover/words.ipynb #51cf9e0a
-def _article(word: str) -> str:
-    return "an" if regex.match(r"(?i)(?!eu|uni[^mn]|us[eu]|uti)[aeiou]|hour|hono|hones|heir", word) else "a"
-
-# %% ../../nbs/discover/words.ipynb #6d8ecfe8
-def _same_kind_of_number(a: str, b: str) -> bool:
-    """A year for a year, neither "1 miles" nor "007", and not the same number written another way."""
-    kinds = {(number == "1", bool(regex.fullmatch(r"(1[0-9]|20)[0-9]{2}", number))) for number in (a, b)}
-    return len(kinds) == 1 and not b.startswith("0") and regex.sub(r",|\.0+$", "", a) != b
-
-# %% ../../nbs/discover/words.ipynb #54e507a8
+# %% ../../nbs/discover/words.ipynb #95993e77
 _NAME = r"(?!(?:Mrs?|Ms|Dr)\b)\p{Lu}[\p{L}\p{M}]{1,24}"
 _WORD = regex.compile(
     r"(?<![\w/@\\<-]|\w['’.,:])"
@@ -143,17 +157,17 @@ def _first_places(text: str) -> dict[str, tuple[int, bool]]:
     for match in _WORD.finditer(text):
         word = match.group()
         start = match.start()
-        opens = bool(_SENTENCE_START.match(text, match.start()))
+        opens = bool(_SENTENCE_START.match(text, start))
         head, _, rest = word.partition(" ")
         if rest and (head.lower() in FUNCTION_WORDS or (opens and forms(head, True) != {"name"})):  # "Last Monday"
             word = rest
-            start = start + len(head) + 1
+            start += len(head) + 1
             opens = False
         if word not in first and forms(word, opens):
             first[word] = start, opens
     return first
 
-# %% ../../nbs/discover/words.ipynb #dc69d622
+# %% ../../nbs/discover/words.ipynb #8d583ac5
 def find_slots(text: str, most: int) -> list[Slot]:
     """Up to `most` slots, spread evenly over the text, in its order."""
     words = list(_first_places(text).items())
@@ -168,7 +182,8 @@ def find_slots(text: str, most: int) -> list[Slot]:
         low, high = around(text, *here, REACH)
         everywhere = low <= spans[0][0] and spans[-1][1] <= high
         blanks = spans if everywhere else [here]
-        edges = [low, *(edge for span in blanks for edge in span), high]
+        edges = [low, *chain(*blanks), high]
         pieces = tuple(text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
-        slots.append(Slot(word, pieces, None if everywhere else spans.index(here), opens, blanks[-1][1] == len(text)))
+        occurrence = None if everywhere else spans.index(here)
+        slots.append(Slot(word, pieces, occurrence, opens, ends_text=blanks[-1][1] == len(text)))
     return slots

@@ -112,3 +112,11 @@ def test_each_check_gives_the_code_that_made_it(llama):
     for check in checks:
         again = eval(check.code(), {"mc": mc, "model": llama, "tree": tree, "fwd_hooks": hooks})
         assert again.to_frame().equals(check.to_frame()) and again.notes == check.notes, check.code()
+
+
+def test_a_relation_belongs_to_its_tree_only_if_that_was_given_alone(llama):
+    tree = mc.concept_tree(llama, "a red kite flew up", "red/old kite/bus flew/ran")
+    other = tree.rescore(k=3)
+    with pytest.raises(ValueError, match="about another tree"):
+        other.summary([mc.sharpness(tree)])
+    assert other.summary([mc.sharpness([tree])]) == other.summary()

@@ -125,6 +125,7 @@ def test_bad_input(tree, base):
         (tree, TypeError, "not one ConceptTree"),
         ([tree], ValueError, "2 to 200 results, not 1"),
         ([tree, flow], TypeError, "not ConceptTree and ConceptFlow"),
+        ([tree, "tree.mctree"], TypeError, "not ConceptTree and str"),
         ([tree, tree], ValueError, "different names"),
         ({1: tree, "1": tree}, ValueError, "different names"),
         ([tree, grow(base)], ValueError, "differ in the pair"),
