@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import mindcraft_tl as mc
 from mindcraft_tl.base.progress import reporting
 from mindcraft_tl.checkpoints.figure import Panel, draw_series
-from mindcraft_tl.checkpoints.files import Origin, Point
+from mindcraft_tl.checkpoints.files import Point, StepOrigin
 from mindcraft_tl.checkpoints.steps import in_order
 from mindcraft_tl.show.figure import Sheet
 from tests.studies.test_runs import contents
@@ -251,7 +251,7 @@ def test_any_call_is_kept_and_drawn(call, run, tmp_path):
 
 def series_of(hierarchies):
     origins = (
-        Origin(10 * at, str(at), "", replace(each.provenance, weights=str(at)), ())
+        StepOrigin(10 * at, str(at), "", replace(each.provenance, weights=str(at)), ())
         for at, each in enumerate(hierarchies)
     )
     return mc.Series(tuple(map(Point, origins, hierarchies)))

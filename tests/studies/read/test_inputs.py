@@ -2,7 +2,6 @@
 
 import csv
 import datetime
-import hashlib
 import json
 from collections import Counter
 
@@ -12,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindcraft_tl.studies.files import identity, spooled
-from mindcraft_tl.studies.read import FirstReader, Reader, SecondReader, read_items
+from mindcraft_tl.studies.files import spooled
+from mindcraft_tl.studies.read import Reader, ReadOptions, read_items
 
 HEADER = ["id", "text", "word", "replacement", "group"]
 ROWS = [
@@ -29,7 +28,7 @@ PAIRS = [
 
 
 def read(source, **options):
-    return list(read_items(source, Reader(**options)))
+    return list(read_items(source, Reader(ReadOptions(**options))))
 
 
 def pairs(source, **options):
@@ -124,6 +123,7 @@ def test_a_spreadsheets_dates_never_become_prompts(tmp_path):
         ("a.csv", b"text,text,counterfactual\na,b,c\n", "2 columns are named 'text'"),
         ("a.csv", b"text,counterfactual\ncaf\xe9,tea\n", "not UTF-8 text.*cp1252"),
         ("a.csv", b"text,counterfactual\na,a\n", "None of the input's 1 rows.*Row 2.*the same"),
+        ("a.jsonl", b'["a cat", "a dog"]\n["a hen", "a cow"]\n', "None of the input's 2 rows.*It is a list, not an"),
         ("a.xlsx", b"text,counterfactual\n", "damaged"),
         ("a.parquet", b"PAR1", "damaged"),
         ("a.pkl", b"", "format is unknown"),
@@ -218,7 +218,7 @@ def answers(source, **options):
 
 
 def contents(source, **options):
-    with spooled(source, Reader(**options)) as spool:
+    with spooled(source, Reader(ReadOptions(**options))) as spool:
         return spool.contents
 
 
@@ -336,7 +336,7 @@ def test_token_ids_are_no_answers(tmp_path):
     row = {"clean": "2 + 2 =", "corrupted": "2 + 3 ="}
     assert answers([row | {"correct_idx": 604, "incorrect_idx": 642, "label": "4"}]) == [(None, None)]
     with pytest.raises(ValueError, match="'correct_idx' holds token ids"):
-        Reader({"answer": "correct_idx"})
+        ReadOptions({"answer": "correct_idx"})
     for ids in [(604, 642), ([604], [642, 7]), ("tensor(604)", "tensor(642)")]:
         frame = pd.DataFrame([row | dict(zip(["answer", "counterfactual_answer"], ids, strict=True))])
         frame.to_csv(tmp_path / "a.csv")
@@ -379,39 +379,6 @@ def test_answers_have_a_fingerprint_of_their_own():
     plain, one, other = (contents(rows, columns=each) for each in ({}, {"answer": "x"}, {"answer": "y"}))
     assert plain.sha256 == one.sha256 == other.sha256 and plain.carried == one.carried
     assert plain.answers == "" and len({plain.answers, one.answers, other.answers}) == 3
-
-
-RELEASED = {
-    "answers.csv": ("text,counterfactual,answer,counterfactual_answer\nThe cat,The cats, is, are\n", True),
-    "hidden.csv": ("text,word,replacement\nNew\u00a0York,New York,Rome\na cat,cat,dog\n", True),
-    "one.json": ('\n{"text": "a", "counterfactual": "b", "tags": [{"text": "c"}]}', True),
-    "spaces.csv": ('text,counterfactual\n"It is ","It was "\n', False),
-    "which.csv": ("text,word,replacement,occurrence\na a,a,b,1.0\na a,a,b,0\n", False),
-    "quote.tsv": ('text\tcounterfactual\n"a\tb\nc\td\ne"\tf\ng\th\n', False),
-    "truth.csv": ("Question,Best Answer,Best Incorrect Answer,Incorrect Answers\nWhy?,So,Best,First; Best\n", False),
-}
-SHA256 = {
-    "answers.csv": "d389846fc8633d20",
-    "hidden.csv": "07cc51f5a495637c",
-    "one.json": "412c59a3fccc64c2",
-    "spaces.csv": "3b15d0631b66dccd",
-    "which.csv": "cd089ac923f58eab",
-    "quote.tsv": "64f6542447d695c4",
-    "truth.csv": "9df1d8e308295cf9",
-}
-
-
-def checksum_then(source, reader):
-    lines = (identity(item, item.problem.partition(" Invisible")[0]) for item in read_items(source, reader))
-    return hashlib.sha256(b"".join(lines)).hexdigest()[:16]
-
-
-@pytest.mark.parametrize("name", RELEASED)
-def test_the_fingerprints_in_folders_of_version_1(name, tmp_path):
-    text, unchanged = RELEASED[name]
-    (tmp_path / name).write_text(text, "utf-8")
-    assert checksum_then(tmp_path / name, FirstReader()) == SHA256[name]
-    assert (checksum_then(tmp_path / name, SecondReader()) == SHA256[name]) == unchanged
 
 
 def test_truthfulqas_best_incorrect_answer():

@@ -8,7 +8,6 @@ import pytest
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.tables import open_table
-from mindcraft_tl.studies.read import SecondReader, read_items
 from tests.studies.read.test_inputs import answers, contents, read, texts
 
 FACT = {"prompt": "{} lies in", "subject": "Oslo", "target_true": {"str": "Norway"}, "target_new": {"str": "Peru"}}
@@ -87,7 +86,6 @@ def test_dotted_names_and_no_literal_braces(text):
     assert answers(rows, columns=columns) == [(" Norway", "Peru")]
     with pytest.raises(ValueError, match="no column 'requested_rewrite.target_new.text'"):
         read(rows, columns=columns | {"foil": "requested_rewrite.target_new.text"})
-    assert next(read_items(rows, SecondReader({"text": text}, suggest=1))).text == "{} lies in"
 
 
 def test_braces_in_any_other_table_are_text():
