@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['FILLER', 'JUDGE', 'BATCH', 'fill_blanks', 'Fillers', 'vocabulary', 'judge']
 
-# %% ../../nbs/model/encoders.ipynb #a6f13c9b
+# %% ../../nbs/model/encoders.ipynb #c866edfb
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import normalize
+from torch.nn.utils.rnn import pad_sequence
 
 from ..base.progress import announce, passing_bars, progress_bar
 from .fast.products import quicker
 
-# %% ../../nbs/model/encoders.ipynb #102a4618
+# %% ../../nbs/model/encoders.ipynb #b09c0638
 FILLER = "FacebookAI/roberta-base", "e2da8e2f811d1448a5b465c236feacd80ffbac7b"
 JUDGE = "cross-encoder/nli-MiniLM2-L6-H768", "b95119ce93d3e065de6214e38cd4a97b0f2f2c6d"
 
@@ -36,30 +38,32 @@ def _without_load_report() -> Iterator[None]:
     finally:
         logging.set_verbosity(verbosity)
 
-# %% ../../nbs/model/encoders.ipynb #e35f62c5
+
 @cache
 def _announce_download() -> None:
     from huggingface_hub import try_to_load_from_cache
 
-    cached = (
-        try_to_load_from_cache(name, "model.safetensors", revision=revision) for name, revision in (FILLER, JUDGE)
-    )
-    if not all(isinstance(path, str) for path in cached):
-        announce(
-            f"Downloading {FILLER[0]} and {JUDGE[0]} (830 MB, once) to suggest pairs. "
-            "To skip this, give the pairs yourself."
-        )
+    for name, revision in (FILLER, JUDGE):
+        cached = try_to_load_from_cache(name, "model.safetensors", revision=revision)
+        if not isinstance(cached, str):
+            announce(
+                f"Downloading {FILLER[0]} and {JUDGE[0]} (830 MB, once) to suggest pairs. "
+                "To skip this, give the pairs yourself."
+            )
+            return
 
-# %% ../../nbs/model/encoders.ipynb #5f3f4e8d
+
 @cache
 def _load(name: str, revision: str, task: str) -> tuple[Any, Any]:
+    """The tokenizer and the network. `task` ends the name of a `transformers.AutoModelFor` class."""
     import transformers
 
     _announce_download()
+    loader = getattr(transformers, f"AutoModelFor{task}")
     try:
         with _without_load_report(), passing_bars() as bar, torch.device("cpu"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
-            network = getattr(transformers, f"AutoModelFor{task}").from_pretrained(
+            network = loader.from_pretrained(
                 name, revision=revision, use_safetensors=True, dtype=torch.float32, tqdm_class=bar
             )
     except OSError as error:
@@ -67,21 +71,25 @@ def _load(name: str, revision: str, task: str) -> tuple[Any, Any]:
             f"Suggesting pairs needs the model {name!r}, which is not in the cache and could not be downloaded. "
             "Connect to the Hugging Face hub once, or give the pairs yourself."
         ) from error
-    for module in list(network.to("cpu").eval().modules()):
-        module._modules.update({name: quicker(child) or child for name, child in module._modules.items()})
+    network.to("cpu").eval()
+    for module in list(network.modules()):
+        for attribute, child in module._modules.items():
+            module._modules[attribute] = quicker(child) or child
     return tokenizer, network
 
-# %% ../../nbs/model/encoders.ipynb #0ba84075
+# %% ../../nbs/model/encoders.ipynb #97bd9663
 BATCH = 16
 
 
 def _encode(tokenizer: Any, text: str) -> list[int]:
+    """The tokens of `text` as text: a `<mask>` or `</s>` in it is not a special token."""
     return list(tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"])
 
-# %% ../../nbs/model/encoders.ipynb #36d1d691
+
 def _run(description: str, network: Any, rows: Sequence[list[int]], read: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """`read(tokens, attention_mask)` for all the rows, in their order."""
-    order, pad = sorted(range(len(rows)), key=lambda index: len(rows[index])), network.config.pad_token_id
+    pad = network.config.pad_token_id
+    by_length = sorted(range(len(rows)), key=lambda index: len(rows[index]))
     results: dict[int, Tensor] = {}
     with (
         torch.no_grad(),
@@ -89,60 +97,68 @@ def _run(description: str, network: Any, rows: Sequence[list[int]], read: Callab
         torch.autocast("cpu", enabled=False),
         progress_bar(description, len(rows), "text") as bar,
     ):
-        for start in range(0, len(order), BATCH):
-            batch = order[start : start + BATCH]
-            width = len(rows[batch[-1]])
-            tokens = torch.tensor([rows[i] + [pad] * (width - len(rows[i])) for i in batch], device="cpu")
+        for start in range(0, len(rows), BATCH):
+            batch = by_length[start : start + BATCH]
+            unpadded = [torch.tensor(rows[index]) for index in batch]
+            tokens = pad_sequence(unpadded, batch_first=True, padding_value=pad)
             results.update(zip(batch, read(tokens, tokens != pad), strict=True))
             bar.update(len(batch))
     return torch.stack([results[index] for index in range(len(rows))])
 
-# %% ../../nbs/model/encoders.ipynb #646464ee
+# %% ../../nbs/model/encoders.ipynb #7d6a02f0
 def fill_blanks(passages: Sequence[Sequence[str]]) -> Float[Tensor, "passage vocabulary"]:
     """The log-probability of each entry of `vocabulary()`, averaged over a passage's blanks."""
     tokenizer, network = _load(*FILLER, "MaskedLM")
     rows = []
-    for first, *rest in passages:
-        row = [tokenizer.bos_token_id, *_encode(tokenizer, first.removesuffix(" "))]
-        for piece in rest:  # the space before a blank belongs to the token that fills it
-            row += [tokenizer.mask_token_id, *_encode(tokenizer, piece.removesuffix(" "))]
-        rows.append([*row, tokenizer.eos_token_id])
+    for pieces in passages:
+        row = [tokenizer.bos_token_id]
+        for piece in pieces:
+            row += _encode(tokenizer, piece.removesuffix(" "))  # that space belongs to the token that fills the blank
+            row.append(tokenizer.mask_token_id)
+        row[-1] = tokenizer.eos_token_id  # no blank follows the last piece
+        rows.append(row)
 
     def read(tokens: Tensor, attention_mask: Tensor) -> Tensor:
         blanks = tokens == tokenizer.mask_token_id
         states = network.roberta(tokens, attention_mask=attention_mask).last_hidden_state[blanks]
-        by_passage = network.lm_head(states).log_softmax(-1).split(blanks.sum(1).tolist())
-        return torch.stack([each.mean(0) for each in by_passage])
+        log_probs = network.lm_head(states).log_softmax(-1)
+        by_passage = log_probs.split(blanks.sum(1).tolist())
+        return torch.stack([passage.mean(0) for passage in by_passage])
 
     return _run("Proposing replacements", network, rows, read)
 
-# %% ../../nbs/model/encoders.ipynb #3480e9ca
+# %% ../../nbs/model/encoders.ipynb #85a97e84
 @dataclass(frozen=True, eq=False)
 class Fillers:
+    """The tokens that can fill a blank."""
+
     entries: list[str]  # with their leading space, if they have one
     directions: Float[Tensor, "vocabulary d_model"]  # centred embeddings of length 1
     encode: Callable[[str], list[int]]
 
     def likeness(self, word: str) -> Float[Tensor, " vocabulary"]:
         """The cosine between each entry and `word`, taken as the mean of its tokens."""
-        return self.directions @ torch.nn.functional.normalize(self.directions[self.encode(f" {word}")].mean(0), dim=0)
+        mean = self.directions[self.encode(f" {word}")].mean(0)
+        return self.directions @ normalize(mean, dim=0)
 
-# %% ../../nbs/model/encoders.ipynb #3a34025e
+
 @cache
 def vocabulary() -> Fillers:
     tokenizer, network = _load(*FILLER, "MaskedLM")
     embeddings = network.get_input_embeddings().weight.detach()
-    entries = tokenizer.backend_tokenizer.decode_batch([[index] for index in range(len(embeddings))])
-    directions = torch.nn.functional.normalize(embeddings - embeddings.mean(0), dim=1)
-    return Fillers(entries, directions, lambda text: _encode(tokenizer, text))
+    entries = tokenizer.backend_tokenizer.decode_batch([[token] for token in range(len(embeddings))])
+    directions = normalize(embeddings - embeddings.mean(0), dim=1)
+    return Fillers(entries, directions, partial(_encode, tokenizer))
 
-# %% ../../nbs/model/encoders.ipynb #0457751a
+# %% ../../nbs/model/encoders.ipynb #071836c5
 def judge(sentences: Sequence[tuple[str, str]]) -> Float[Tensor, "pair 2"]:
     """The probabilities that the second sentence of each pair contradicts the first, and that it follows from it."""
     tokenizer, network = _load(*JUDGE, "SequenceClassification")
     start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
     labels = [network.config.label2id[name] for name in ("contradiction", "entailment")]
-    rows = [[start, *_encode(tokenizer, a), end, end, *_encode(tokenizer, b), end] for a, b in sentences]
+    rows = []
+    for first, second in sentences:
+        rows.append([start, *_encode(tokenizer, first), end, end, *_encode(tokenizer, second), end])
 
     def read(tokens: Tensor, attention_mask: Tensor) -> Any:
         return network(tokens, attention_mask=attention_mask).logits.softmax(-1)[:, labels]

@@ -14,44 +14,51 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-# %% ../../nbs/model/sites.ipynb #0d6f650c
-RESID_IN, RESID_OUT, MLP_OUT = "hook_resid_pre", "hook_resid_post", "hook_mlp_out"
-VALUE, PATTERN, HEAD_OUT = "attn.hook_v", "attn.hook_pattern", "attn.hook_z"
+# %% ../../nbs/model/sites.ipynb #fe64ba19
+RESID_IN = "hook_resid_pre"
+RESID_OUT = "hook_resid_post"
+MLP_OUT = "hook_mlp_out"
+VALUE = "attn.hook_v"
+PATTERN = "attn.hook_pattern"
+HEAD_OUT = "attn.hook_z"
 ATTENTION_IN = "attn.hook_in"  # on a Bridge
 FINAL_STATE = "unembed.hook_in"  # a whole name: what the unembedding is given
 TOKENS_IN = "embed.hook_in"  # a whole name, on a Bridge: the token ids
 
-# %% ../../nbs/model/sites.ipynb #5e602600
+
 def hook_name(layer: int, site: str) -> str:
     return f"blocks.{layer}.{site}"
 
-# %% ../../nbs/model/sites.ipynb #5995865a
+# %% ../../nbs/model/sites.ipynb #b9c1f7ce
 def sees_only_input(site: str) -> bool:
+    """Whether the site is computed from the block's input alone, one token at a time."""
     inputs = r"hook_(resid_pre|in|attn_in|[qkv]_input)|ln1\..+"
     projections = r"attn\.([qkv]\..+|hook_(in|attn_in|(rot_)?[qkv](_input)?))"
     return re.fullmatch(f"{inputs}|{projections}", site) is not None
 
-# %% ../../nbs/model/sites.ipynb #8e1587d8
+# %% ../../nbs/model/sites.ipynb #71d5df85
 def check_site(site: object) -> str:
     """Refuse what cannot be read token by token on any model."""
     if not isinstance(site, str):
         raise TypeError(f"site is the name of a hook point, such as {MLP_OUT!r}, not {site!r}.")
-    if whole := re.fullmatch(r"blocks\.[^.]+\.(.+)", site):
-        raise ValueError(f"The site {site!r} names one layer, and a method reads them all. Write {whole[1]!r}.")
+    with_layer = re.fullmatch(r"blocks\.[^.]+\.(.+)", site)
+    if with_layer:
+        raise ValueError(f"The site {site!r} names one layer, and a method reads them all. Write {with_layer[1]!r}.")
     if site.endswith(("hook_pattern", "hook_attn_scores")):
         raise ValueError(f"{site!r} has no position axis: it is [batch, head, query, key]. Try {HEAD_OUT!r}.")
     if re.match(r"attn\.(hook_)?[qk]_norm", site):
         raise ValueError(f"{site!r} has no fixed position axis: some models put heads first. Try 'attn.hook_q'.")
     return site
 
-# %% ../../nbs/model/sites.ipynb #8e09ad8f
+# %% ../../nbs/model/sites.ipynb #5ac2b64b
 def by_token(activation: Any, name: str, batch: int, length: int) -> Float[Tensor, "batch pos ..."]:
+    """What the hook `name` saw in a pass of `batch` rows of `length` tokens, with those two axes first."""
     if isinstance(activation, Tensor):
         if name.endswith(PATTERN):
             return activation.transpose(1, 2)
         if activation.shape[:2] == (batch, length):
             return activation if activation.ndim > 2 else activation[..., None]
-        if activation.shape[:1] == (batch * length,) and activation.ndim > 1:
+        if activation.ndim > 1 and len(activation) == batch * length:
             return torch.unflatten(activation, 0, (batch, length))
-    found = list(activation.shape) if isinstance(activation, Tensor) else type(activation).__name__
-    raise ValueError(f"{name} has no position axis: it is {found} for {batch} × {length} tokens. Choose another site.")
+    seen = list(activation.shape) if isinstance(activation, Tensor) else type(activation).__name__
+    raise ValueError(f"{name} has no position axis: it is {seen} for {batch} × {length} tokens. Choose another site.")
