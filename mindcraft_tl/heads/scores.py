@@ -137,7 +137,7 @@ class _SavedSettings:
     metric: str
     search: Search | None
 
-# %% ../../nbs/heads/scores.ipynb #99396f26
+# %% ../../nbs/heads/scores.ipynb #98245cea
 @dataclass(frozen=True, eq=False, repr=False)
 class CopyingScores(Result):
     """Token and concept copying scores. Users know them as `HeadScores`, which adds their lenses."""
@@ -197,7 +197,8 @@ class CopyingScores(Result):
 
     def random(self, k: int | None = None, seed: int = 0, exclude: Iterable[Sequence[int]] = ()) -> list[Head]:
         """`k` heads drawn evenly from all but `exclude`, as a control."""
-        excluded = check_pairs(set(map(tuple, exclude)), self.grid)
+        distinct = {head if isinstance(head, str) else tuple(head) for head in exclude}
+        excluded = check_pairs(distinct, self.grid)
         return random_heads(self.grid, self._count(k), seed, excluded)
 
     def standard_error(self, kind: str) -> Float[Tensor, "layer head"]:

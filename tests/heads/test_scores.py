@@ -243,3 +243,7 @@ def test_command_line(capsys, scores, tiny_folder, tmp_path):
 def test_bad_commands_are_one_line_and_come_before_loading(capsys, tmp_path, args, message):
     code, out, err = run(capsys, "heads", *args, "--model", tmp_path / "missing")
     assert (code, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+def test_random_heads_leave_out_heads_given_by_name(scores):
+    assert scores.random(14, exclude=["1.2", "a3.h0"]) == scores.random(14, exclude=[(1, 2), (3, 0)])
