@@ -21,7 +21,7 @@ from head_lenses import overlap, show
 from torch import Tensor
 
 import mindcraft_tl as mc
-from mindcraft_tl.model.text import Vocabulary
+from mindcraft_tl.model.text import Prompter
 
 app = typer.Typer(add_completion=False)
 
@@ -49,8 +49,8 @@ def two_lists(model: Any, titles: Sequence[str], rows: Sequence[Sequence[str]]) 
     for column, title in enumerate(titles):
         tokens += model.tokenizer.encode("\n" * column + f"{title}:", add_special_tokens=False)
         for number, row in enumerate(rows, 1):
-            tokens += Vocabulary(model).continuation(f"\n{number}.")
-            word = Vocabulary(model).continuation(f" {row[column]}")
+            tokens += Prompter(model).continuation(f"\n{number}.")
+            word = Prompter(model).continuation(f" {row[column]}")
             spans.append(slice(len(tokens), len(tokens) + len(word)))
             tokens += word
     return torch.tensor(tokens), spans[len(rows) :]
@@ -96,7 +96,7 @@ def patching(name: str, scores: Path, words: Path, k: int | None = None, trials:
     """Patch the heads, just before the last answer, from a Spanish-French list into a German-English one."""
     model, rng, sets = mc.load(name), random.Random(0), head_sets(scores, k, 1)
     entries = dictionary(words, ["French", "German", "Spanish"])
-    entries.sort(key=lambda entry: sum(len(Vocabulary(model).continuation(f" {word}")) for word in entry.values()))
+    entries.sort(key=lambda entry: sum(len(Prompter(model).continuation(f" {word}")) for word in entry.values()))
     entries = entries[:200]  # short words are common ones, which a small model knows
 
     def prompt(languages: Sequence[str], listed: Sequence[dict[str, str]]) -> tuple[Tensor, Tensor]:
