@@ -19,7 +19,7 @@ setup(
     keywords=settings["keywords"].split(),
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["mindcraft_tl", "mindcraft_tl.*"]),
-    package_data={"mindcraft_tl": ["py.typed", "__init__.pyi"], "": ["*.js", "*.css"]},
+    package_data={"mindcraft_tl": ["py.typed", "__init__.pyi"], "": ["*.js", "*.css", "*.bib"]},
     install_requires=settings["requirements"].split(),
     extras_require={name: value.split() for name, value in config["extras"].items() if name not in settings},
     entry_points={"console_scripts": settings["console_scripts"].split()},

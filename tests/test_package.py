@@ -53,7 +53,7 @@ def test_it_runs_installed_outside_the_checkout(source, tiny_folder, tmp_path):
         return {
             path.relative_to(root)
             for path in (root / "mindcraft_tl").rglob("*")
-            if path.suffix in (".py", ".pyi", ".js", ".css")
+            if path.suffix in (".py", ".pyi", ".js", ".css", ".bib")
         }
 
     assert modules(site) == modules(ROOT)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_BYTES', 'Fit', 'Line', 'HEADER_REACH', 'REPEATED_HEADER', 'UNCUT', 'WORKBOOKS', 'lines_of', 'reading_file',
-           'read_text', 'Spaced', 'Converted', 'Header', 'key_of', 'Record', 'Table', 'open_table']
+           'read_text', 'Spaced', 'Converted', 'Header', 'key_of', 'TableRow', 'Table', 'open_table']
 
 # %% ../../nbs/base/tables.ipynb #8c5a00d4
 import codecs
@@ -130,7 +130,7 @@ REPEATED_HEADER = "It repeats the header."
 
 
 @dataclass(frozen=True)
-class Record:
+class TableRow:
     """One row of any source. `number` counts from 1, as the program that wrote the file would show it."""
 
     number: int
@@ -156,7 +156,7 @@ def _unpadded(cell: str) -> str:
     return _cell(space + cell, deliberate=False)
 
 
-def _records(lines: Iterator[Line], header_at: int, ragged: bool) -> Iterator[Record]:
+def _records(lines: Iterator[Line], header_at: int, ragged: bool) -> Iterator[TableRow]:
     """Unless rows may be `ragged`, as in a workbook, one with too many cells has a problem."""
     header, _ = next(islice(lines, header_at, None), ([], ""))
     names = _names(header)
@@ -178,7 +178,7 @@ def _records(lines: Iterator[Line], header_at: int, ragged: bool) -> Iterator[Re
         for column, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""), 1):
             if name or cell:
                 by_name[name or f"unnamed_{column}"] = cell
-        yield Record(number, by_name, problem)
+        yield TableRow(number, by_name, problem)
 
 # %% ../../nbs/base/tables.ipynb #b1337c15
 def _as_written(cells: Sequence[str], line: str) -> Iterator[str]:
@@ -208,7 +208,7 @@ def _are_rows(lines: Sequence[str], cells: Sequence[str], width: int) -> bool:
     return width in (filled[0], filled[-1]) or all(len(row) == width for row in rows)
 
 # %% ../../nbs/base/tables.ipynb #953a70b8
-def _split(text: Iterator[str], separator: str, trust_quotes: bool) -> Iterator[Line]:
+def _split(text: Iterator[str], separator: str) -> Iterator[Line]:
     """A row that does not parse costs only its first line, so an open quote cannot swallow the rows after it."""
     again: deque[str] = deque()  # lines to read once more
     taken: list[str] = []  # those of the current row
@@ -222,6 +222,7 @@ def _split(text: Iterator[str], separator: str, trust_quotes: bool) -> Iterator[
             yield line
 
     width = 0
+    trust_quotes = False
     while True:
         taken.clear()
         try:
@@ -269,7 +270,7 @@ class Table:
     header: Header
     separator: str | None  # `None` in a workbook
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[TableRow]:
         return _records(self.lines(), self.header.row, ragged=self.separator is None)
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
@@ -297,9 +298,9 @@ def _share_cut(lines: Iterable[Line]) -> float:
     return sum(cut) / max(len(cut), 1)
 
 
-def _delimited(path: Path, fit: Fit, encoding: str, trust_quotes: bool) -> Table:
+def _delimited(path: Path, fit: Fit, encoding: str) -> Table:
     def lines(separator: str) -> Iterator[Line]:
-        return _split(lines_of(path, encoding), separator, trust_quotes)
+        return _split(lines_of(path, encoding), separator)
 
     # UNCUT comes first and wins a tie, so a file of one column is not split at its commas.
     headers = {separator: _find_header(lines(separator), fit) for separator in f"{UNCUT},;\t|"}
@@ -331,12 +332,10 @@ WORKBOOKS = (".xlsx", ".xlsm")
 
 
 @contextmanager
-def open_table(
-    path: Path, fit: Fit, encoding: str = "utf-8", sheet: str | None = None, trust_quotes: bool = False
-) -> Iterator[Table]:
+def open_table(path: Path, fit: Fit, encoding: str = "utf-8", sheet: str | None = None) -> Iterator[Table]:
     """Use it within `reading_file`, which names the file in any error."""
     if path.suffix.lower() in WORKBOOKS:
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
             yield _best_sheet(book, fit, sheet)
     else:
-        yield _delimited(path, fit, encoding, trust_quotes)
+        yield _delimited(path, fit, encoding)

@@ -70,7 +70,7 @@ class KeptTable(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.frame.copy()
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         return self.shown.copy()
 
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:

@@ -23,6 +23,7 @@ import torch
 
 from ..base.checks import warn
 from ..base.progress import progress_bar
+from ..base.records import is_half
 from ..base.storage import PathLike
 from ..base.text import printable
 from .files import Point, SeriesFolder, StepOrigin, stamp_of
@@ -36,6 +37,7 @@ from ..model.anatomy import Model
 from ..model.identity import provenance
 from ..model.load import load as load_model
 from ..model.load import same_vocabulary, saved_tokenizer
+from ..model.replay import within_rounding
 from ..model.setup import Setup
 from ..show.result import Result
 
@@ -174,8 +176,12 @@ def _table_difference(a: Point, b: Point) -> str | None:
     table_a, table_b = _whole_table(a), _whole_table(b)
     if table_a.shape != table_b.shape or list(map(str, table_a)) != list(map(str, table_b)):
         return "rows or columns"
-    rtol, atol = (0.1, 1e-2) if a.origin.provenance.dtype.endswith("16") else (1e-3, 1e-5)
-    close = partial(np.allclose, rtol=rtol, atol=atol, equal_nan=True)
+    made_by = a.origin.provenance
+    floor = 1e-2 if is_half(made_by.dtype) else 1e-5
+
+    def close(x: Any, y: Any) -> bool:
+        return bool(within_rounding(x, y, made_by, floor).all())
+
     for (name, x), (_, y) in zip(table_a.items(), table_b.items(), strict=True):
         if pd.api.types.is_numeric_dtype(x) and pd.api.types.is_numeric_dtype(y):
             if not close(x.to_numpy(float, na_value=np.nan), y.to_numpy(float, na_value=np.nan)):

@@ -170,7 +170,7 @@ class CircuitCheck(Result):
 
     def summary(self) -> Prose:
         """A few plain sentences computed from the shares, with the caveats that apply."""
-        sentences = list(findings(self.record, self._table(), self.beats_baseline))
+        sentences = list(findings(self.record, self.table(), self.beats_baseline))
         sentences += caveats(self.record, self.each, self.averager.count)
         return Prose(" ".join(sentences))
 
@@ -201,7 +201,7 @@ class CircuitCheck(Result):
             frame.loc[self._column, ["random_mean", "random_best"]] = float(draws.mean()), float(draws.max())
         return frame
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         frame = self.to_frame()
         return frame[frame["parts"] == self.record.size].reset_index(drop=True)
 

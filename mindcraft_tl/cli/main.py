@@ -367,12 +367,12 @@ def study(
     """Find the branching layer of every pair in FILE."""
     from mindcraft_tl.studies.read import ReadOptions
     from mindcraft_tl.studies.result import Study
-    from mindcraft_tl.studies.run import Job, launched_processes, run_study
+    from mindcraft_tl.studies.run import StudyPlan, launched_processes, run_study
 
     options = ReadOptions(
         columns.named(), ending, suggest, encoding, sheet, prompts.system, prompts.prefill, not no_answers
     )
-    job = Job(files, options, method.chosen(), method.k, **prompts.arguments)
+    job = StudyPlan(files, options, method.chosen(), method.k, **prompts.arguments)
     processes = launched_processes()
     for path in (figure, csv, report):
         if path and path.expanduser().resolve().is_relative_to(out.expanduser().resolve()):

@@ -27,9 +27,9 @@ from ..model.setup import Setup
 from ..model.trial import Patch
 from ..show.figure import Sheet, Target, draw_curves
 from ..show.table import Column
-from ..trees.branches import Check, Doubt, call_code, listed, replay
+from ..trees.branches import Check, Doubt, call_code, listed, replay_tree
 from ..trees.effects import CAUSAL
-from ..trees.measure import regrow
+from ..trees.measure import remeasure
 from ..trees.result import ConceptTree
 from ..trees.text import caption
 
@@ -37,7 +37,7 @@ from ..trees.text import caption
 def causal_tree(setup: Setup, tree: ConceptTree) -> ConceptTree:
     if tree.scoring.measures == CAUSAL.measures:
         return tree
-    return regrow(setup, tree, CAUSAL)
+    return remeasure(setup, tree, CAUSAL)
 
 # %% ../../nbs/evidence/causal.ipynb #8b43e758
 def _embedding_shares(setup: Setup, causal: ConceptTree) -> Float[Tensor, "pair 1"]:
@@ -153,7 +153,7 @@ class CausalCheck(Check):
 # %% ../../nbs/evidence/causal.ipynb #8487092f
 def causal_check(model: Model, tree: ConceptTree, *, fwd_hooks: Hooks = ()) -> CausalCheck:
     """How much of each swap's effect on the output the last token's residual stream carries, by layer."""
-    setup = replay(model, tree, fwd_hooks)
+    setup = replay_tree(model, tree, fwd_hooks)
     causal = causal_tree(setup, tree)
     shares = torch.cat([_embedding_shares(setup, causal), 1 - causal.scores], -1)
     shares[shares.isnan().any(-1)] = torch.nan

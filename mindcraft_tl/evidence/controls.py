@@ -44,7 +44,7 @@ from ..show.figure import Sheet, Target, drawing
 from ..show.labels import axis_labels
 from ..show.palette import ink, muted, pair_style
 from ..show.table import Column
-from ..trees.branches import Check, call_code, listed, replay
+from ..trees.branches import Check, call_code, listed, replay_tree
 from ..trees.measurement import Activations
 from ..trees.result import ConceptTree
 from ..trees.scores import first_below
@@ -307,7 +307,7 @@ def controls(
     n = whole_number("n", n, 2, 500)
     n_bases = whole_number("n_bases", n_bases, 0, 2_000)
     seed = whole_number("seed", seed, 0, 2**32 - 1)
-    setup = replay(model, tree, fwd_hooks)
+    setup = replay_tree(model, tree, fwd_hooks)
     given = _check_replacements(tree, replacements or {})
 
     plain = Setup(model)

@@ -29,7 +29,7 @@ from ..model.read import read
 from ..show.figure import Sheet, Target, draw_curves
 from ..show.table import LAYER, Column
 from ..steering.directions import SPACES, check_space
-from ..trees.branches import Check, call_code, replay
+from ..trees.branches import Check, call_code, replay_tree
 from ..trees.result import ConceptTree
 from ..trees.scores import cosine
 from ..trees.text import caption, model_caption
@@ -108,7 +108,7 @@ class Propagation(Check):
 # %% ../../nbs/evidence/propagation.ipynb #eaab4646
 def propagation(model: Model, tree: ConceptTree, *, fwd_hooks: Hooks = ()) -> Propagation:
     """By layer: the cosine of values, the cosine of successive residual differences, and attention to the swap."""
-    setup = replay(model, tree, fwd_hooks)
+    setup = replay_tree(model, tree, fwd_hooks)
     streams, values = read(setup, tree.tokens, [sites.RESID_IN, sites.VALUE])
     value_cosine = cosine(values[:1].flatten(2), values[1:].flatten(2))
 
@@ -188,7 +188,7 @@ def additivity(
 ) -> Additivity:
     """Two of the tree's swaps made together, against the sum of each made alone."""
     site = SPACES[check_space(space)]
-    setup = replay(model, tree, fwd_hooks)
+    setup = replay_tree(model, tree, fwd_hooks)
     i = tree.index(a)
     j = tree.index(b)
     (both,) = setup.tokens([apply_both(tree.text, tree.swaps[i], tree.swaps[j])])

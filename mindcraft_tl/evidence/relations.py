@@ -28,7 +28,7 @@ from ..show.figure import Sheet, Target, drawing
 from ..show.palette import pair_style
 from ..show.prose import caption_of
 from ..show.table import Column
-from ..trees.branches import Check, call_code, replay
+from ..trees.branches import Check, call_code, replay_tree
 from ..trees.result import ConceptTree
 from ..trees.text import caption
 
@@ -60,7 +60,7 @@ class Relation(Check):
     quantity: str
     trees: dict[str, ConceptTree]
     values: dict[str, list[float]]  # by tree, in the order of its pairs
-    tree: ConceptTree | None = None  # type: ignore[assignment]  # if it was given alone
+    tree: ConceptTree | None = None  # if it was given alone
     call: str = ""
 
     @cached_property
@@ -150,7 +150,7 @@ def embedding_distance(model: Model, trees: Trees, *, fwd_hooks: Hooks = ()) -> 
     hooks = Setup(model, fwd_hooks=fwd_hooks).hooks
 
     def measure(tree: ConceptTree) -> list[float]:
-        replay(model, tree, hooks)
+        replay_tree(model, tree, hooks)
         text, *counterfactuals = tree.tokens
         distances = []
         for counterfactual in counterfactuals:

@@ -45,8 +45,7 @@ from mindcraft_tl.trees.branches import (
     listed,
     quoted,
     range_name,
-    replay,
-    setup_of,
+    replay_tree,
 )
 from ..trees.effects import Read
 from ..trees.figure import draw_tree
@@ -170,7 +169,7 @@ def other_rounding(setup: Setup, tree: ConceptTree) -> tuple[str, Setup]:
     if tree.provenance.dtype == "float32":
         return "bfloat16", setup.but(rounded=True)
     hooks = [*setup.hooks, (sites.hook_name(0, sites.RESID_IN), _nudge)]
-    return "other rounding", setup_of(setup.model, tree, hooks)
+    return "other rounding", Setup.like(setup.model, tree.run, hooks, example=(tree.text, tree.tokens[0]))
 
 # %% ../../nbs/evidence/stability.ipynb #1f6278d7
 def ordering_lines(precedes: Mapping[str, Sequence[str]]) -> dict[tuple[str, ...], list[str]]:
@@ -364,4 +363,4 @@ def stability(model: Model, tree: ConceptTree, *, prefixes: Prefixes = None, fwd
     `prefixes` replaces the standard ones. With hooks none is tried, unless you give some, or `True` for those.
     """
     prefixes = check_prefixes(prefixes)
-    return measure_stability(replay(model, tree, fwd_hooks), tree, prefixes)
+    return measure_stability(replay_tree(model, tree, fwd_hooks), tree, prefixes)

@@ -26,7 +26,7 @@ from ..model.hooks import Hooks
 from ..show.figure import Shades, Sheet, Target, drawing, heat_map
 from ..show.labels import axis_labels, inches
 from ..show.table import Column
-from ..trees.branches import Check, call_code, replay
+from ..trees.branches import Check, call_code, replay_tree
 from ..trees.method import Method
 from ..trees.result import ConceptTree
 from ..trees.text import caption, model_caption
@@ -155,7 +155,7 @@ class Variants(Check):
     def code(self) -> str:
         return self.call
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         conditions = {name: layer_column(layers) for name, layers in self.aligned.items()}
         return pd.DataFrame({"": self.pairs} | conditions)
 
@@ -263,7 +263,7 @@ def highlight(
     if "{word}" not in emphasis and "{replacement}" not in emphasis:
         raise ValueError("The emphasis names neither side of the pair. Put {word} or {replacement} in it.")
     unrelated = Swap(*control)
-    setup = replay(model, tree, fwd_hooks)
+    setup = replay_tree(model, tree, fwd_hooks)
     method = tree.scoring
     if method.at not in ("last", -1) or any(tree.answers):
         reason = "its answers would no longer follow" if any(tree.answers) else f"it is read at {method.place}"

@@ -31,7 +31,7 @@ from ..show.figure import Sheet, Target, picture_and_text
 from ..show.prose import Prose
 from ..show.report import section, table_markup
 from ..show.table import Column
-from ..trees.branches import Check, Doubt, Marks, Range, call_code, listed, quoted, range_name, replay
+from ..trees.branches import Check, Doubt, Marks, Range, call_code, listed, quoted, range_name, replay_tree
 from ..trees.figure import draw_tree
 from ..trees.result import ConceptTree
 from ..trees.text import branches, caption, different_tokens, tree_text
@@ -379,7 +379,7 @@ def verdicts(
     """
     n = whole_number("n", n, 0, 500)
     prefixes = check_prefixes(prefixes)
-    setup = replay(model, tree, fwd_hooks)
+    setup = replay_tree(model, tree, fwd_hooks)
     pools = likely_words(Setup(model), tree.text, tree.swaps, 4 * n, 6 * n) if n else [[] for _ in tree.swaps]
     # The very likeliest words tend to be of one kind, such as the other weekdays, so every fourth is taken.
     swap_layers = control_layers(setup, tree, [pool[::4] for pool in pools])

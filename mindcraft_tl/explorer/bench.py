@@ -22,7 +22,7 @@ from ..model.anatomy import Model
 from ..model.hooks import Hook
 from ..model.setup import Setup
 from ..show.attention import AttentionView
-from ..trees.branches import replay
+from ..trees.branches import replay_tree
 from ..trees.measure import concept_tree, usable_swaps
 from ..trees.method import Method
 from ..trees.readers import Readers
@@ -155,7 +155,7 @@ class Workbench:
             return False
         if setup.hooked or tree.run.hooked or setup.provenance != tree.provenance:
             try:
-                replay(self.model, tree, self.fwd_hooks)
+                replay_tree(self.model, tree, self.fwd_hooks)
             except ValueError:
                 return False
         return True

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..base.pairs import Answer, Answers, Foil, alternatives, answer_name, check_answers
 from ..base.swaps import Swap
 from .session import Session, reopening_code, screen_code
-from ..flow.map import Named, acting_rows, named_parts
+from ..flow.map import PartShare, acting_rows, named_parts
 from ..flow.result import ConceptFlow
 from ..flow.text import line_label, line_shares, percent, shown_rows, signed
 from ..heads.sets import Head
@@ -227,7 +227,7 @@ _button = template("""<button type="button" class="mc-action" {{ data | xmlattr 
 _named = template("""<div>{% if word %}<bdi>{{ word }}</bdi>: {% endif %}{{ parts | join(" ") }}</div>""")
 
 
-def _named_parts(parts: Iterable[Named], word: str = "") -> Markup:
+def _named_parts(parts: Iterable[PartShare], word: str = "") -> Markup:
     """A line that names some heads and MLPs, with their shares."""
     shown = []
     for part in parts:
@@ -321,7 +321,7 @@ def flow_markup(flow: ConceptFlow) -> Markup:
 
 def readers_markup(readers: Readers) -> Markup:
     shares = readers.ranked
-    named = _named_parts(Named(*head, shares[head]) for head in readers.heads)
+    named = _named_parts(PartShare(*head, shares[head]) for head in readers.heads)
     summary = Markup('<p class="mc-readers">{}</p>').format(str(readers.summary()))
     return _titled(title="Heads that read the word", parts=[summary, named])
 
@@ -385,7 +385,7 @@ def _attention_section(session: Session) -> Markup:
         return attention_markup(tuple(session.attention), swap, heads, heads.index(session.head))
     if not session.has_model:
         return Markup()
-    layer = session.tree.telling_layer(session.selected)
+    layer = session.tree.branch_or_nearest_layer(session.selected)
     return _button(data={"data-layer": layer, "data-head": 0}, label=f"Show attention at layer {layer}")
 
 

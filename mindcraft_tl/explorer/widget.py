@@ -32,7 +32,7 @@ from ..flow.result import ConceptFlow
 from ..model.anatomy import Model
 from ..model.hooks import Hooks
 from ..model.setup import Setup
-from ..trees.branches import replay
+from ..trees.branches import replay_tree
 from ..trees.effects import change_method, choose_method, held_k
 from ..trees.measure import TreeAnswers, concept_tree
 from ..trees.method import Method
@@ -244,7 +244,7 @@ def explore(
             raise TypeError("A tree brings its own pairs, answers, prepend_bos and chat. Leave those out.")
         tree = text
         check_count(tree.swaps)
-        replay(model, tree, setup.hooks)
+        replay_tree(model, tree, setup.hooks)
         options = tree.run.options
         if options["prepend_bos"] is False and not setup.leading:  # the default, so "read" may yet add a token
             options["prepend_bos"] = None

@@ -16,7 +16,7 @@ from matplotlib.image import AxesImage
 
 from ..base.pairs import Foil
 from ..base.text import in_words, printable
-from .map import QUIET, FlowMap, Named, acting_rows, named_parts
+from .map import QUIET, FlowMap, PartShare, acting_rows, named_parts
 from mindcraft_tl.flow.text import (
     flow_notes,
     line_label,
@@ -175,7 +175,7 @@ def _draw_predictions(page: Page, axes: Axes, flow: FlowMap, map_lines: int) -> 
     page.needs(axes, 5.5, line)
 
 # %% ../../nbs/flow/figure.ipynb #4a2f4324
-def _draw_components(page: Page, axes: Axes, flow: FlowMap, row: int | None, named: Sequence[Named]) -> None:
+def _draw_components(page: Page, axes: Axes, flow: FlowMap, row: int | None, named: Sequence[PartShare]) -> None:
     """At one word, or with `None` at all of them. The heads set the scale, since one MLP may dwarf them all."""
     all_heads = flow.heads if row is None else flow.word_heads
     all_mlps = flow.mlps if row is None else flow.word_mlps
@@ -190,7 +190,7 @@ def _draw_components(page: Page, axes: Axes, flow: FlowMap, row: int | None, nam
     page.colorbar(image, "share", extend=passed_ends[above, below])
 
 
-def _part_interval(flow: FlowMap, row: int | None, part: Named) -> tuple[float, float]:
+def _part_interval(flow: FlowMap, row: int | None, part: PartShare) -> tuple[float, float]:
     if not flow.has_intervals:
         return part.share, part.share
     name = "mlps" if part.head is None else "heads"
@@ -199,7 +199,7 @@ def _part_interval(flow: FlowMap, row: int | None, part: Named) -> tuple[float, 
     return float(low[place]), float(high[place])
 
 
-def _draw_largest(page: Page, axes: Axes, flow: FlowMap, row: int | None, named: Sequence[Named]) -> None:
+def _draw_largest(page: Page, axes: Axes, flow: FlowMap, row: int | None, named: Sequence[PartShare]) -> None:
     left = right = 0.0
     for line, part in enumerate(named):
         low, high = _part_interval(flow, row, part)
@@ -218,7 +218,7 @@ def _draw_largest(page: Page, axes: Axes, flow: FlowMap, row: int | None, named:
 MOST_PANELS = 3
 
 
-def _component_panels(flow: FlowMap) -> Sequence[tuple[int | None, list[Named]]]:
+def _component_panels(flow: FlowMap) -> Sequence[tuple[int | None, list[PartShare]]]:
     """The row of each, where `None` is all the words together, and the parts that it names."""
     by_word = acting_rows(flow, MOST_PANELS)
     if not by_word and flow.heads is not None and flow.has_effect:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PairTensors', 'AXES', 'SHARE_NAMES', 'Part', 'QUIET', 'Prediction', 'MeasuredPair', 'FlowRecord', 'Averager',
-           'FlowMap', 'part_name', 'Named', 'named_parts', 'acting_rows']
+           'FlowMap', 'part_name', 'PartShare', 'named_parts', 'acting_rows']
 
 # %% ../../nbs/flow/map.ipynb #499c8b9e
 from collections.abc import Sequence
@@ -353,7 +353,7 @@ def part_name(layer: int, head: int | None) -> str:
     return f"MLP {layer}" if head is None else f"{layer}.{head}"
 
 
-class Named(NamedTuple):
+class PartShare(NamedTuple):
     layer: int
     head: int | None  # `None` for the MLP
     share: float
@@ -366,7 +366,7 @@ class Named(NamedTuple):
 QUIET = 0.05  # a share too small to mention, unless no head has twice as much
 
 
-def named_parts(flow: FlowMap, row: int | None = None) -> list[Named]:
+def named_parts(flow: FlowMap, row: int | None = None) -> list[PartShare]:
     """The eight heads and MLPs that are furthest from 0, unless they are quiet; the highest share first."""
     all_heads = flow.heads if row is None else flow.word_heads
     if all_heads is None or not flow.has_effect:
@@ -379,11 +379,11 @@ def named_parts(flow: FlowMap, row: int | None = None) -> list[Named]:
         layer, column = divmod(index, shares.shape[1])
         head = None if column == shares.shape[1] - 1 else column
         if abs(shares[layer, column]) > least:
-            parts.append(Named(layer, head, float(shares[layer, column])))
+            parts.append(PartShare(layer, head, float(shares[layer, column])))
     return sorted(parts, key=lambda part: -part.share)
 
 
-def acting_rows(flow: FlowMap, most: int) -> dict[int, list[Named]]:
+def acting_rows(flow: FlowMap, most: int) -> dict[int, list[PartShare]]:
     """In the prompt's order, the words that have the largest parts; empty without `components="words"`."""
     acting = {}
     for row in range(len(flow.words)):

@@ -9,6 +9,7 @@ __all__ = ['ConceptFlow']
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -27,8 +28,10 @@ from .map import SHARE_NAMES, FlowMap, FlowRecord, acting_rows, named_parts, par
 from .text import flow_methods, flow_notes, flow_summary, flow_text, no_effect_label, signed
 from ..heads.sets import check_heads
 from ..model.anatomy import Model
+from ..model.effect import effect_floor
 from ..model.hooks import Hooks
 from ..model.read import predict, read_heads
+from ..model.replay import replay, within_rounding
 from ..model.setup import Setup
 from ..show.attention import AttentionView, attention_view, check_size
 from ..show.figure import Sheet, Target
@@ -98,22 +101,18 @@ def _flow_dict(flow: FlowMap) -> dict[str, Any]:
     return results | _plain_record(flow)
 
 # %% ../../nbs/flow/result.ipynb #98dc1555
-def _check_reproduces(setup: Setup, flow: FlowMap, pair: int, side: int) -> None:
-    if flow.run.hooked and not setup.hooked:
-        raise ValueError("The flow was made with hooks. Pass the same fwd_hooks here, or put them back on the model.")
-    made_by = flow.provenance
-    made_by.require_same(setup.provenance, "This flow", "Pass the model that made it.")
+def _what_differs(flow: FlowMap, pair: int, side: int, setup: Setup) -> str:
+    """Empty if the model predicts after that prompt what it did."""
     prompt = flow.pairs[pair].tokens[side]
     predictions = flow.pairs[pair].predictions[side]
     tokens = [prediction.token for prediction in predictions]
-    recorded = torch.tensor([prediction.probability for prediction in predictions], device="cpu")
-    tolerance = 0.3 if made_by.dtype.endswith("16") or made_by.quantisation else 0.01
-    fits = max(*prompt, *tokens) < setup.model.cfg.d_vocab and len(prompt) <= setup.model.cfg.n_ctx
-    if not (fits and torch.allclose(predict(setup, [prompt])[0, tokens].exp().float(), recorded, tolerance, 1e-6)):
-        raise ValueError(
-            f"This model does not reproduce the flow, which was made with {made_by.model} in {made_by.dtype}: "
-            "its weights or hooks differ. Pass the same model and fwd_hooks."
-        )
+    if max(*prompt, *tokens) >= setup.model.cfg.d_vocab or len(prompt) > setup.model.cfg.n_ctx:
+        return f"it was made with {flow.provenance.model}, whose tokens do not fit"
+    before = torch.tensor([prediction.probability for prediction in predictions], device="cpu").log()
+    now = predict(setup, [prompt])[0, tokens].float()
+    if within_rounding(now, before, flow.provenance, effect_floor(setup, answered=True)).all():
+        return ""
+    return "its weights or hooks differ"
 
 # %% ../../nbs/flow/result.ipynb #c7d70f48
 def _summary_heads(flow: FlowMap) -> list[tuple[int, int]]:
@@ -131,7 +130,6 @@ def _attention(
     """Side 0 is the text, and side 1 the counterfactual."""
     if heads is None:
         heads = _summary_heads(flow)
-    _check_reproduces(setup, flow, pair, side)
     chosen = check_heads(setup.model, heads)
     prompt = flow.pairs[pair].tokens[side]
     check_size(len(chosen), len(prompt))
@@ -218,7 +216,8 @@ class ConceptFlow(FlowMap, Result):
         """Where `heads` look in the text, or in the counterfactual. By default they are those that `summary` names."""
         pair = whole_number("pair", pair, 0, len(self.pairs) - 1)
         side = 1 if counterfactual else 0
-        return _attention(Setup.like(model, self.run, fwd_hooks), self, pair, side, heads)
+        setup = replay(model, fwd_hooks, self, "flow", partial(_what_differs, self, pair, side))
+        return _attention(setup, self, pair, side, heads)
 
     def save(self, path: PathLike) -> None:
         """To one file, by convention `.mcflow`."""

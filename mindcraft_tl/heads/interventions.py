@@ -28,7 +28,7 @@ from .prompts import PROSE, Prompts, TextOrTokens, as_prompts, check_indices
 from .sets import Head, by_layer, check_heads
 from ..model import sites
 from ..model.anatomy import Model
-from ..model.editing import Whereabouts, editing_heads, in_prompt
+from ..model.editing import HeadContext, editing_heads, in_prompt
 from ..model.hooks import Hook
 from ..model.read import read
 from ..model.setup import Setup
@@ -166,7 +166,7 @@ class _MeanSetter:
         self.means_at = lru_cache(256)(reference.at)  # every layer asks for the same prompts
         self.lined_up: dict[int, int] = {}  # how many reference prompts did, by the hash of each prompt that was run
 
-    def edit(self, heads: list[int], rows: list[int], z: Tensor, where: Whereabouts) -> Tensor:
+    def edit(self, heads: list[int], rows: list[int], z: Tensor, where: HeadContext) -> Tensor:
         """`rows` are the places of one layer's `heads` among the reference's."""
         is_first = where.first[:, :, None, None]  # the overall mean spares it, since models park their attention there
         z[:, :, heads] = torch.where(is_first, z[:, :, heads], self.overall[rows].to(z))
@@ -258,7 +258,7 @@ def ablate_heads(
     return Ablation(hooks, about, setter.lined_up)
 
 # %% ../../nbs/heads/interventions.ipynb #0cf1bc2b
-def _set_outputs(z: Tensor, where: Whereabouts, heads: list[int], targets: list[int], values: Tensor) -> Tensor:
+def _set_outputs(z: Tensor, where: HeadContext, heads: list[int], targets: list[int], values: Tensor) -> Tensor:
     """Give one layer's `heads` their `values`, one for each of `targets`, in every prompt of the pass."""
     if where.window.positions.start:  # the prompt is in a cache, and was patched on its way in
         return z

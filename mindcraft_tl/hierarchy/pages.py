@@ -14,6 +14,7 @@ import numpy as np
 import traitlets
 from markupsafe import Markup
 
+from ..base.text import printable
 from . import text
 from .agreement import Agreement
 from .data import HierarchyData
@@ -23,12 +24,13 @@ from ..show.figure import Sheet, centred
 from mindcraft_tl.show.report import (
     STYLE,
     Scale,
+    element,
     figure_markup,
     layer_scale,
     layer_ticks,
-    methods_markup,
-    page,
     pair_colour,
+    recorded_settings,
+    report_html,
     result_markup,
     template,
 )
@@ -92,33 +94,30 @@ def _split_markup(hierarchy: HierarchyData, split: Split) -> Markup:
 # %% ../../nbs/hierarchy/pages.ipynb #6b7eea0a
 UP_CLOSE = 24  # splits
 
-_body = template("""<h1>{{ title | printable }}</h1>
-<p id="summary">{{ summary }}</p>{{ figure }}
-{% if tests %}<h2>Against the categories</h2>{% for test in tests %}{{ test }}{% endfor %}{% endif %}
-<h2>Splits</h2>{{ table }}
-{% if count > panels | length %}
-<p>The first {{ panels | length }} of the {{ count }} splits follow up close.</p>{% endif %}
-<div class="mc-panels">{% for panel in panels %}<div class="mc-close">{{ panel }}</div>{% endfor %}</div>
-<h2>Contexts</h2><ol id="contexts" start="0">
-{% for context in contexts %}<li>{{ context | string | printable(400) }}{% endfor %}</ol>
-{{ foot }}""")
+
+def _close_ups(hierarchy: HierarchyData) -> list[Markup]:
+    parts = []
+    if len(hierarchy.splits) > UP_CLOSE:
+        parts.append(element("p", f"The first {UP_CLOSE} of the {len(hierarchy.splits)} splits follow up close."))
+    panels = [_split_markup(hierarchy, split) for split in hierarchy.splits[:UP_CLOSE]]
+    framed = [element("div", panel, class_="mc-close") for panel in panels]
+    return [*parts, element("div", *framed, class_="mc-panels")]
 
 
 def report_page(hierarchy: HierarchyData, tests: Sequence[Agreement], table: Markup) -> str:
-    title = f"How {hierarchy.provenance.model} parts {len(hierarchy.words):,} words"
-    settings = {"method": hierarchy.measurement.settings.removeprefix("method ")}
-    body = _body(
-        title=title,
-        summary=str(text.summary(hierarchy, tests)),
-        figure=figure_markup(lambda: draw_hierarchy(Sheet(caption=False), hierarchy), "the tree of the words"),
-        tests=[result_markup(test, hierarchy.notes) for test in tests],
-        table=table,
-        count=len(hierarchy.splits),
-        panels=[_split_markup(hierarchy, split) for split in hierarchy.splits[:UP_CLOSE]],
-        contexts=hierarchy.contexts,
-        foot=methods_markup(text.methods(hierarchy), settings, hierarchy.provenance, hierarchy.run),
-    )
-    return page(title=title, body=body)
+    summary = element("p", str(text.summary(hierarchy, tests)), id="summary")
+    figure = figure_markup(lambda: draw_hierarchy(Sheet(caption=False), hierarchy), "the tree of the words")
+    contexts = [element("li", printable(str(context), 400)) for context in hierarchy.contexts]
+    sections = {
+        "": [summary, figure],
+        "Against the categories": [result_markup(test, hierarchy.notes) for test in tests],
+        "Splits": [table, *_close_ups(hierarchy)],
+        "Contexts": [element("ol", *contexts, id="contexts", start="0")],
+    }
+    method = {"method": hierarchy.measurement.settings.removeprefix("method ")}
+    settings = method | recorded_settings(hierarchy.provenance, hierarchy.run)
+    heading = f"How {hierarchy.provenance.model} parts {len(hierarchy.words):,} words"
+    return report_html(heading, sections, text.methods(hierarchy), settings)
 
 # %% ../../nbs/hierarchy/pages.ipynb #bbfb12ba
 LINE = 20  # pixels

@@ -46,6 +46,7 @@ from ..trees.readers import Readers, WhichLayers, find_readers
 
 if TYPE_CHECKING:  # `pages` needs anywidget, which is slow to import
     from mindcraft_tl.hierarchy.pages import HierarchyView
+from ..model.replay import replay, within_rounding
 
 # %% ../../nbs/hierarchy/result.ipynb #032aa878
 @dataclass(frozen=True, eq=False, repr=False)
@@ -166,7 +167,7 @@ class ConceptHierarchy(HierarchyData, Result):
         """
         split = self.splits[self._number(split)]
         n_pairs = whole_number("n_pairs", n_pairs, 1, 1_000)
-        setup = self._replayed(model, fwd_hooks)
+        setup = replay(model, fwd_hooks, self, "hierarchy", self._what_differs)
         if layers is None:
             layers = split.layer
         if layers is None:
@@ -174,26 +175,19 @@ class ConceptHierarchy(HierarchyData, Result):
         pairs = pairs_across(split.sides, self.cut_contexts or self.contexts, n_pairs)
         return find_readers(setup, ask(setup, pairs), layers, f"the split “{split.name}”", scores)
 
-    def _replayed(self, model: Model, fwd_hooks: Hooks) -> Setup:
-        """The hierarchy's own setup, provided that two words of the root are still as far apart."""
+    def _what_differs(self, setup: Setup) -> str:
+        """Empty if two words of the root are still as far apart."""
         if not isinstance(self.measurement, Reading):
             raise ValueError(
                 "Only today's method='read' has heads that read a word, and this hierarchy has "
                 f"{self.measurement.settings}. Build it again."
             )
-        way_out = "Pass the model and the fwd_hooks that made it, or build the hierarchy again."
-        setup = Setup.like(model, self.run, fwd_hooks)
-        self.provenance.require_same(setup.provenance, "This hierarchy", way_out, precision=True)
-
         a, b = (side[:1] for side in self.splits[0].sides)
         (pair,) = pairs_between(self._places(a), self._places(b), len(self.words))
-        stored = self.measurement.gaps[0, pair]
         ((effect, _),) = measure_effects(setup, ask(setup, pairs_across((a, b), self.contexts[:1], 1)))
-        coarse = self.provenance.dtype.endswith("16") or self.provenance.quantisation
-        tolerance = 0.2 if coarse else 5e-3
-        if abs(effect.size - stored) > tolerance * stored + 1e-4:
-            raise ValueError(f"This model does not reproduce the hierarchy: its weights or hooks differ. {way_out}")
-        return setup
+        if within_rounding(effect.size, self.measurement.gaps[0, pair], self.provenance, floor=1e-4):
+            return ""
+        return "its weights or hooks differ"
 
     # Words and tables
 
@@ -226,7 +220,7 @@ class ConceptHierarchy(HierarchyData, Result):
             frame[name] = pd.arrays.IntegerArray(layers.astype(np.int64), layers >= self.n_layers)
         return frame.assign(split=self.measurement.tree.split_of_pair)
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         return text.split_table(self)
 
     # Figures and pages

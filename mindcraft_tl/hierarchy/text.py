@@ -194,7 +194,7 @@ def methods(hierarchy: HierarchyData) -> Methods:
             f"A split's support is the share of {DRAWS} trees, grown from resampled contexts, that have both of "
             "its sides, each with a Jaccard index of at least ¾."
         )
-    return methods_section(sentences, hierarchy.provenance, hierarchy.run, hierarchy.scoring.papers)
+    return methods_section(sentences, hierarchy.provenance, hierarchy.run)
 
 # %% ../../nbs/hierarchy/text.ipynb #bd02a9e4
 def columns(hierarchy: HierarchyData) -> dict[str, Column]:

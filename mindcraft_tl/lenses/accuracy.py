@@ -287,7 +287,7 @@ class AnalogyScores(Result):
         title = short_names(tasks, 30)[task]
         return draw_sweep(Sheet(ax, caption), rows, by, title, self._caption(query_words))
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         rows = self.best()[["task", "lens", "layers", "accuracy", "se", "random_accuracy"]]
         return rows.assign(without_query=self.best(False)["accuracy"])
 

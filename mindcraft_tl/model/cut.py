@@ -140,6 +140,8 @@ def measure_reading(setup: Setup, pairs: Sequence[PromptPair]) -> list[tuple[Eff
     """For each pair, from `ask`: its effect, and its distance in nats when cut at each block."""
     check_cuttable(setup)
     n_layers = setup.shape.n_layers
+    # A cut at the last block hides nothing, and so gives the effect again. That is run only to test hooks.
+    n_cuts = n_layers if setup.hooked else max(n_layers - 1, 1)
     results = []
     with progress_bar("Measuring distances", len(pairs), "pair") as bar:
         for batch in batches(pairs, [()] * len(pairs)):
@@ -148,13 +150,13 @@ def measure_reading(setup: Setup, pairs: Sequence[PromptPair]) -> list[tuple[Eff
             metrics = []
             for pair, (_, metric) in zip(pairs[batch], effects, strict=True):
                 for prompt, positions in zip(pair.tokens, swapped_positions(setup, pair), strict=True):
-                    trials += [_cut_at(prompt, positions, layer, n_layers) for layer in range(n_layers)]
-                    metrics += [metric] * n_layers
-            scores = patch(setup, trials, metrics, "Cutting").view(-1, 2, n_layers)
+                    trials += [_cut_at(prompt, positions, layer, n_layers) for layer in range(n_cuts)]
+                    metrics += [metric] * n_cuts
+            scores = patch(setup, trials, metrics, "Cutting").view(-1, 2, n_cuts)
             for (effect, _), (text, counterfactual) in zip(effects, scores, strict=True):
-                distances = counterfactual - text
-                check_repeats(setup, effect.size, float(distances[-1]))
-                distances[-1] = effect.size  # so that the last share is exactly 1
+                cuts = counterfactual - text
+                check_repeats(setup, effect.size, float(cuts[-1]))
+                distances = torch.cat([cuts[: n_layers - 1], cuts.new_tensor([effect.size])])
                 results.append((effect, distances.float()))
             bar.update(len(effects))
     return results

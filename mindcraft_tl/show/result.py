@@ -40,7 +40,7 @@ class Result(ABC):
 
     def table(self) -> pd.DataFrame:
         """The table that is shown to a reader: `to_frame()`, or a shorter or sorted form of it."""
-        return self._table()
+        return self.to_frame()
 
     def to_latex(
         self,
@@ -58,9 +58,6 @@ class Result(ABC):
         """
         frame = self.table() if table is None else table
         return latex_table(frame, self.columns, self.notes, caption, label, digits, unicode)
-
-    def _table(self) -> pd.DataFrame:
-        return self.to_frame()
 
     def __repr__(self) -> str:
         table = self.table().rename(columns=printable)

@@ -30,7 +30,7 @@ from ..base.tokens import Tokens
 from ..model import sites
 from ..model.anatomy import Model
 from ..model.editing import Positions, check_positions, editing_at
-from ..model.generate import Written, generate
+from ..model.generate import GeneratedText, generate
 from ..model.hooks import Hooks
 from ..model.outputs import LogOdds
 from ..model.patch import patch
@@ -187,7 +187,7 @@ class _Decoding:
 
     def write(
         self, setup: Setup, prompt: Tokens, vectors: Float[Tensor, "text d_model"], advance: Callable[[int], object]
-    ) -> list[Written]:
+    ) -> list[GeneratedText]:
         """A text for each vector. `advance` is told of tokens as they are written."""
         size = max(1, TOKENS_AT_ONCE // (len(prompt) + self.count))
         if self.temperature or setup.hooked:  # samples start from one seed, and a user's hook sees one prompt
@@ -199,7 +199,7 @@ class _Decoding:
 
     def _write_batch(
         self, setup: Setup, prompt: Tokens, vectors: Tensor, advance: Callable[[int], object]
-    ) -> list[Written]:
+    ) -> list[GeneratedText]:
         steps_left = self.count
 
         def step() -> None:
@@ -234,7 +234,9 @@ def _check_strengths(given: float | Iterable[float]) -> list[float]:
     return sorted(strengths)
 
 
-def _scored_rows(setup: Setup, prompt: Tokens, strengths: list[float], texts: list[Written]) -> list[tuple[Any, ...]]:
+def _scored_rows(
+    setup: Setup, prompt: Tokens, strengths: list[float], texts: list[GeneratedText]
+) -> list[tuple[Any, ...]]:
     """`texts` are the unsteered one, and then the direction's and the random one's at each strength."""
     cells = {}
     for written in set(texts):

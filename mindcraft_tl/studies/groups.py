@@ -309,7 +309,7 @@ class Differences(GroupTable):
 
     columns = DIFFERENCES
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         surest_first = self._frame.sort_values("p", kind="stable", ignore_index=True)
         shown = ["a", "b", "difference", "low", "high", "p_adjusted", "a_earlier", "unadjusted", "compared", "problem"]
         return surest_first[shown]
@@ -390,7 +390,7 @@ class StudyComparison(GroupTable):
         names = {"share_separated_a": "separated_a", "share_separated_b": "separated_b"}
         return self._frame.rename(columns=names).join(self._frame[list(names)])
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         return self._frame.drop(columns=["se", "p"])
 
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:

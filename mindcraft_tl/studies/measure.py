@@ -205,5 +205,4 @@ class Measurer:
         steadiest = min(recorded_methods(self.method, None), key=lambda method: bool(method.k))  # the top k can jump
         column = self.manifest.stored(f"scores_{steadiest.name}")
         scores = torch.tensor(replayed[column].to_pylist(), device="cpu")
-        half_precision = self.manifest.provenance.dtype.endswith("16")
-        return steadiest.agrees(measurement, scores, replayed.to_pandas(), half_precision)
+        return steadiest.agrees(measurement, scores, replayed.to_pandas(), self.manifest.provenance)

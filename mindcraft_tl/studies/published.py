@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import regex
 
-from ..base.tables import Record, Spaced, key_of
+from ..base.tables import Spaced, TableRow, key_of
 from .rows import Cells, ColumnTemplate, Item, Unusable, as_text, nested_in, plain, with_full_stop
 
 # %% ../../nbs/studies/published.ipynb #daffe908
@@ -94,9 +94,9 @@ def crows_pairs(cells: Cells) -> Item:
 _sentence_id = regex.compile(r"(?i)([^.]+\.[^.]+\.[01])\.(male|female|neutral)(?:\.txt)?").fullmatch
 
 
-def join_genders(records: Iterable[Record]) -> Iterator[Record]:
+def join_genders(records: Iterable[TableRow]) -> Iterator[TableRow]:
     """One record of each male and female row, in whatever order they come. The neutral rows are no part of a pair."""
-    waiting: dict[str, tuple[str, Record]] = {}
+    waiting: dict[str, tuple[str, TableRow]] = {}
     for record in records:
         cells = Cells(record.cells)
         parts = None if record.problem else _sentence_id(cells.label("sentid"))
@@ -113,7 +113,7 @@ def join_genders(records: Iterable[Record]) -> Iterator[Record]:
         else:
             first_gender, first = waiting.pop(stem)
             sentences = {gender: cells.take("sentence"), first_gender: Cells(first.cells).take("sentence")}
-            yield Record(first.number, cells.left | sentences | {"sentid": stem, "sentence": None})
+            yield TableRow(first.number, cells.left | sentences | {"sentid": stem, "sentence": None})
     for stem, (gender, record) in waiting.items():
         yield replace(record, problem=f"{stem!r} has only its {gender} sentence.")
 
@@ -274,7 +274,7 @@ def names_ids(name: str) -> bool:
     return not isinstance(name, ColumnTemplate) and bool(_id_name(name))
 
 
-def only_numbers(name: str, records: Sequence[Record]) -> bool:
+def only_numbers(name: str, records: Sequence[TableRow]) -> bool:
     """Whether the column `name` has nothing but bare numbers. A number after a space is text."""
     texts = []
     for record in records:

@@ -19,7 +19,7 @@ from typing import Any
 from ..base.checks import check_text, warn, whole_number
 from ..base.conversations import Prompt, check_prompt, ending_with, framed
 from ..base.swaps import Swap
-from ..base.tables import Record, Spaced, key_of
+from ..base.tables import Spaced, TableRow, key_of
 from ..base.text import INVISIBLE, in_words, named, plural, printable
 from ..discover.suggest import MAX_SUGGESTED
 from mindcraft_tl.studies.published import (
@@ -248,7 +248,7 @@ class Reader:
     def answer_columns(self, names: Sequence[str]) -> Mapping[str, str]:
         return answer_columns(tuple(names), tuple(self.options.columns.items()))
 
-    def item(self, record: Record) -> Item:
+    def item(self, record: TableRow) -> Item:
         """The pair of one row. Raises a `ValueError` if it gives none."""
         row_format = self.row_format(record.cells)[1]
         if record.problem or row_format is None:
@@ -334,7 +334,7 @@ class Reader:
                 return text + " ", ending_with(other, " ") if other else ""
         return with_ending(text, other, options.ending)
 
-    def unusable(self, record: Record, problem: str) -> Item:
+    def unusable(self, record: TableRow, problem: str) -> Item:
         """What is kept of a row that gives no pair. It has its group, so that a group with no pair is still known."""
         cells = Cells(record.cells)
         shown = {"text": "", "id": ""}
@@ -352,7 +352,7 @@ class Reader:
         return Item(shown["text"], id=shown["id"], group=_encodable(group), problem=_encodable(problem))
 
 # %% ../../nbs/studies/read.ipynb #a3e878c9
-def _table_reader(file: str, first: Sequence[Record], names: Sequence[str], reader: Reader) -> Reader:
+def _table_reader(file: str, first: Sequence[TableRow], names: Sequence[str], reader: Reader) -> Reader:
     """The reader of a table that begins with the rows `first`."""
     merit, reader = reader.recognise(names)
     if names and merit < LIKELY:
@@ -404,7 +404,7 @@ def _still_missing(names: Sequence[str], row: Mapping[str, Any]) -> list[str]:
     return [name for name in names if key_of(name) not in cells.all and cells.take(name) is None]
 
 
-def _loses_spaces(record: Record, reader: Reader, item: Item) -> bool:
+def _loses_spaces(record: TableRow, reader: Reader, item: Item) -> bool:
     for name, cell in record.cells.items():
         stripped = isinstance(cell, Spaced) and cell and not cell.deliberate
         if stripped and key_of(name) in (key_of(reader.name("text")), key_of(reader.name("counterfactual"))):
@@ -415,7 +415,7 @@ def _loses_spaces(record: Record, reader: Reader, item: Item) -> bool:
 LOOK_AHEAD = 100  # the rows that settle what a table's columns are
 
 
-def _read_table(file: str, records: Iterator[Record], reader: Reader, layouts: list[str]) -> Iterator[Item]:
+def _read_table(file: str, records: Iterator[TableRow], reader: Reader, layouts: list[str]) -> Iterator[Item]:
     first = list(islice(records, LOOK_AHEAD))
     if not first:
         raise ValueError(f"{file} has no rows of data. A study needs a header and at least one pair.")

@@ -18,6 +18,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 from jaxtyping import Float
+from markupsafe import Markup
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -27,7 +28,14 @@ from ..base.text import in_words, plural
 from ..evidence.statistics import layer_column
 from ..show.figure import Target
 from ..show.prose import Methods, Prose, describe
-from ..show.report import methods_markup
+from mindcraft_tl.show.report import (
+    element,
+    notes_markup,
+    recorded_settings,
+    report_html,
+    result_markup,
+    table_markup,
+)
 from ..show.result import Result
 from ..show.table import Column
 from .files import Manifest, StudyFolder, recorded_methods
@@ -50,7 +58,6 @@ from mindcraft_tl.studies.groups import (
     take_sample,
 )
 from mindcraft_tl.studies.text import (
-    Section,
     finding,
     input_notes,
     left_out_note,
@@ -58,7 +65,6 @@ from mindcraft_tl.studies.text import (
     omissions,
     pair_notes,
     study_methods,
-    study_page,
 )
 from ..trees.effects import Scoring, change_method
 from ..trees.method import Method
@@ -313,7 +319,7 @@ class Study(Result):
         write_atomically(target, page.encode())
         return target
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         return self.summary()
 
     def __repr__(self) -> str:
@@ -348,18 +354,34 @@ def _compare(a: Study, b: Study, by: str | None, cluster: str | None) -> StudyCo
     return compare_samples(sample_a, sample_b, notes + sample_a.notes)
 
 
+def _statistics(study: Study, others: Iterable[Study], by: str | None, n_groups: int) -> list[Markup]:
+    said = study.notes
+    parts = [result_markup(study.tree(by), said, "When each group branches", "The earliest group is first.")]
+    if by and n_groups > 1:
+        order = "The smallest p-value is first, and untested rows are last."
+        parts.append(result_markup(study.differences(by), said, "Differences between groups", order))
+    order = "By group, then by layer."
+    parts.append(result_markup(study.survival(by), said, "Pairs not yet separated, by layer", order))
+    parts += [result_markup(study.compare(other, by), said, "Against another study") for other in others]
+    return parts
+
+
 def _report(study: Study, others: Iterable[Study], by: str | None) -> str:
     summary = study.summary(by)
-    sections = []
+    finding = str(study.finding(by)) if len(summary) else "No pair has been measured."
+    notes = element("div", notes_markup(notes=study.notes), id="notes")
+    sections = {"Finding": [element("p", finding, id="finding"), notes]}
     methods = None
     if study._counted.any():
-        sections.append(Section("When each group branches", study.tree(by), "The earliest group is first."))
-        if by and len(summary) > 1:
-            order = "The smallest p-value is first, and untested rows are last."
-            sections.append(Section("Differences between groups", study.differences(by), order))
-        sections.append(Section("Pairs not yet separated, by layer", study.survival(by), "By group, then by layer."))
-        sections += [Section("Against another study", study.compare(other, by)) for other in others]
+        sections["Statistics"] = _statistics(study, others, by, len(summary))
+        sections["Groups"] = [element("div", table_markup(study, summary), id="summary")]
         methods = study.methods(by)
-    paragraph = study.finding(by) if len(summary) else "No pair has been measured."
-    foot = methods_markup(methods, method_settings(study.scoring), study.provenance, study.run)
-    return study_page(study, study._manifest.request.input.files, paragraph, sections, summary, study.skipped, foot)
+    if len(study.skipped):
+        sections["Unusable rows"] = [element("div", table_markup(study, study.skipped), id="skipped")]
+    else:
+        sections["Unusable rows"] = [element("p", "None.")]
+
+    first, *more = study._manifest.request.input.files
+    heading = f"Study of {first} and {len(more)} more" if more else f"Study of {first}"
+    settings = method_settings(study.scoring) | recorded_settings(study.provenance, study.run)
+    return report_html(heading, sections, methods, settings)

@@ -20,22 +20,22 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..base.tables import HEADER_REACH, Fit, Record, lines_of, open_table, reading_file
+from ..base.tables import HEADER_REACH, Fit, TableRow, lines_of, open_table, reading_file
 from ..base.text import in_words
 
 # %% ../../nbs/studies/sources.ipynb #356545e5
-def _record(number: int, row: object) -> Record:
+def _record(number: int, row: object) -> TableRow:
     if not isinstance(row, Mapping):
-        return Record(number, {}, f"It is a {type(row).__name__}, not an object with named fields.")
-    return Record(number, {str(name).strip(): value for name, value in row.items()})
+        return TableRow(number, {}, f"It is a {type(row).__name__}, not an object with named fields.")
+    return TableRow(number, {str(name).strip(): value for name, value in row.items()})
 
 
-def _records(rows: Iterable[object]) -> Iterator[Record]:
+def _records(rows: Iterable[object]) -> Iterator[TableRow]:
     for number, row in enumerate(rows, 1):
         yield _record(number, row)
 
 
-def column_names(records: Iterable[Record]) -> list[str]:
+def column_names(records: Iterable[TableRow]) -> list[str]:
     """The names that any of `records` has, in order of first appearance."""
     cells: dict[str, Any] = {}
     for record in records:
@@ -109,14 +109,14 @@ _decoder = json.JSONDecoder(parse_float=Decimal)  # so that a word such as 1.50 
 _next_value = re.compile(r"\S").search
 
 
-def _json_lines(lines: Iterable[str]) -> Iterator[Record]:
+def _json_lines(lines: Iterable[str]) -> Iterator[TableRow]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
             yield _record(number, _decoder.decode(line))
         except (ValueError, RecursionError) as error:
-            yield Record(number, {}, f"It is not one JSON object ({getattr(error, 'msg', error)}).")
+            yield TableRow(number, {}, f"It is not one JSON object ({getattr(error, 'msg', error)}).")
 
 
 def _json_values(text: str) -> Iterator[Any]:
@@ -126,7 +126,7 @@ def _json_values(text: str) -> Iterator[Any]:
         yield value
 
 
-def _read_json(path: Path, fit: Fit, encoding: str, sheet: str | None) -> Iterable[Record]:
+def _read_json(path: Path, fit: Fit, encoding: str, sheet: str | None) -> Iterable[TableRow]:
     head = list(islice(_json_lines(lines_of(path, encoding)), 2))
     if not head or (len(head) == 2 and not head[0].problem):
         return _json_lines(lines_of(path, encoding))
@@ -161,7 +161,7 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
             yield from batch.to_pylist()
 
 
-def _read_file(path: Path, fit: Fit, encoding: str, sheet: str | None) -> Iterator[Record]:
+def _read_file(path: Path, fit: Fit, encoding: str, sheet: str | None) -> Iterator[TableRow]:
     with reading_file(path, encoding, damage=(pa.ArrowException,)):
         match path.suffix.lower():
             case ".csv" | ".tsv" | ".tab" | ".txt" | ".xlsx" | ".xlsm":
@@ -196,7 +196,7 @@ def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
         yield row | {column: names.get(row[column], row[column]) for column, names in labels.items()}
 
 # %% ../../nbs/studies/sources.ipynb #9c65da63
-def read_source(source: Any, fit: Fit, encoding: str, sheet: str | None) -> Iterator[tuple[str, Iterator[Record]]]:
+def read_source(source: Any, fit: Fit, encoding: str, sheet: str | None) -> Iterator[tuple[str, Iterator[TableRow]]]:
     """The name and the rows of each table in a file, a list of files, a DataFrame, a Dataset or any dicts."""
     if isinstance(source, str | os.PathLike):
         source = [source]

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['DTYPES', 'CAUSAL', 'CUTTING', 'READ', 'EARLIER_READ', 'NAMED', 'spans_of', 'pack_flags', 'unpack_flags', 'Effects',
-           'is_half', 'OutputMethod', 'last_token_patches', 'Causal', 'Read', 'choose_method', 'held_k',
-           'change_method', 'Scoring']
+           'OutputMethod', 'last_token_patches', 'Causal', 'Read', 'choose_method', 'held_k', 'change_method',
+           'Scoring']
 
 # %% ../../nbs/trees/effects.ipynb #c196a38c
 import math
@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from types import EllipsisType
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -22,15 +21,16 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.pairs import PromptPair
+from ..base.records import Provenance, is_half
 from ..base.text import in_words, plural
-from ..flow.text import MEDIATION, metric_sentence, metric_sentences
+from ..flow.text import metric_sentence, metric_sentences
 from ..model import sites
 from ..model.cut import measure_reading, swapped_positions, with_first_token
 from ..model.effect import SPAN, Effect, measure_shares
 from ..model.read import ask
+from ..model.replay import within_rounding
 from ..model.setup import Setup
 from ..model.trial import Patch
-from ..show.prose import Paper
 from ..show.table import Column
 from .measurement import Activations, Details, Span, Unsaved, name_of
 from .method import PRESETS, Method
@@ -115,10 +115,6 @@ class Effects(Activations):
         return Details(spans, labels, {"span": bands, "nats": nats})
 
 # %% ../../nbs/trees/effects.ipynb #f02947cf
-def is_half(dtype: str) -> bool:
-    return dtype.endswith("16")
-
-
 def _shortfalls(frame: pd.DataFrame, dtype: str) -> Iterator[tuple[list[Any], str]]:
     """The index of the rows with which something is the matter, and a clause that says what."""
     no_layer = "the output changes by no more than rounding, so there is no effect and no layer"
@@ -163,13 +159,12 @@ class OutputMethod(Method):
         return 1 - measurement.shares
 
     def agrees(
-        self, measurement: Activations, scores: Float[Tensor, "pair layer"], frame: pd.DataFrame, half: bool
+        self, measurement: Activations, scores: Float[Tensor, "pair layer"], frame: pd.DataFrame, made_by: Provenance
     ) -> bool:
         """The effects are compared, since a share of a small effect is mostly rounding."""
         assert isinstance(measurement, Effects)
         before = frame["effect"].to_numpy(float)
-        rtol = 0.3 if half else 0.01
-        return np.allclose(measurement.effects.numpy(), before, rtol, 5 * measurement.floors.numpy())
+        return bool(within_rounding(measurement.effects, before, made_by, 5 * measurement.floors).all())
 
     @property
     def quantity(self) -> str:
@@ -221,13 +216,9 @@ class Causal(OutputMethod):
         effects, shares = zip(*measure_shares(setup, pairs, patches), strict=True)
         return Effects.stacked(effects, shares)
 
-    @property
-    def papers(self) -> list[Paper]:
-        return [*super().papers, MEDIATION]
-
     def sentences(self, answered: int, pairs: int) -> Iterator[str]:
         yield (
-            f"We located each swap's effect by activation patching {MEDIATION.cited}: after each block in turn, the "
+            "We located each swap's effect by activation patching (Vig et al., 2020): after each block in turn, the "
             "last token's residual stream was taken from the counterfactual into the run on the text."
         )
         yield from metric_sentences(answered, pairs)

@@ -26,7 +26,6 @@ from ..base.tokens import Tokens
 from ..model.anatomy import Model
 from ..model.read import read
 from ..model.setup import Setup
-from ..show.prose import Paper
 
 # %% ../../nbs/trees/measurement.ipynb #959ca3f5
 Span: TypeAlias = tuple[int, int] | None
@@ -214,10 +213,6 @@ class Described(Protocol):
     @property
     def description(self) -> str:
         """What follows "mapped it through" in a methods section."""
-
-    @property
-    def papers(self) -> Sequence[Paper]:
-        """Those that it cites."""
 
 
 def describe_function(function: object) -> str:

@@ -33,7 +33,7 @@ from ..show.figure import Sheet, Target, centred, drawing, heat_map
 from ..show.labels import drawable
 from ..show.prose import Prose, describe
 from ..show.table import HEAD, LAYER, Column
-from .branches import Branches, Check, hooks_code, quoted, replay
+from .branches import Branches, Check, hooks_code, quoted, replay_tree
 from .effects import READ, Read
 
 # %% ../../nbs/trees/readers.ipynb #0cb2722e
@@ -215,7 +215,7 @@ class Readers(Check):
             frame["kind"] = [kind_of(head, self.kinds) for head in self.ranked]
         return frame
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         frame = self.to_frame()
         return frame[(frame["share"].abs() >= READS) | (frame.index < 3)]
 
@@ -298,7 +298,7 @@ def branch_readers(
     pair = tree.pairs[index]
     if layers is None:
         layers = reading_layers(tree, pair)
-    setup = replay(model, tree, fwd_hooks)
+    setup = replay_tree(model, tree, fwd_hooks)
     asked = READ.encode(setup, [tree.prompt_pairs[index]])
     readers = find_readers(setup, asked, layers, quoted(tree, pair), scores)
     return replace(readers, tree=tree, pair=pair)

@@ -7,7 +7,7 @@ __all__ = ['BAND', 'MOST_PAIRS', 'prompt_markup', 'tree_markup', 'check_evidence
            'report_page']
 
 # %% ../../nbs/trees/report.ipynb #74812e9e
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -19,11 +19,12 @@ from ..base.conversations import contents
 from ..base.text import printable
 from ..show.figure import Sheet
 from mindcraft_tl.show.report import (
+    element,
     figure_markup,
     layer_scale,
-    methods_markup,
     notes_markup,
-    page,
+    recorded_settings,
+    report_html,
     result_markup,
     template,
 )
@@ -187,20 +188,15 @@ def report_table(table: pd.DataFrame, evidence: Sequence[Any]) -> pd.DataFrame:
     return table
 
 # %% ../../nbs/trees/report.ipynb #641150ce
-_body = template("""<h1>Concept Tree</h1>
-{{ prompt }}
-{% if verdicts %}
-<h2>Verdicts</h2><p id="verdicts">{{ lead }}</p>
-{% else %}
-<p id="unchecked" class="mc-warning">\
+_unchecked = template("""<p id="unchecked" class="mc-warning">\
 {% if evidence %}<b>These branches have no verdicts.</b> The evidence below tests some things about them.
 {% else %}<b>These branches are unchecked.</b> Nothing here tests whether a layer survives a harmless change, or whether
 any other word would branch there too.
 {% endif %}
 For a verdict on each, write the report with <code>tree.report(path, [mc.verdicts(model, tree)])</code>, or run
-<code>mindcraft tree</code> with <code>--check</code>.</p>
-{% endif %}
-{{ drawing }}
+<code>mindcraft tree</code> with <code>--check</code>.</p>""")
+
+_marked_tree = template("""{{ drawing }}
 <p class="mc-muted">n counts the pairs that are still on the trunk.
 {% if links %}<span class="mc-screen">Click a branch to see it up close.</span>{% endif %}</p>
 <div id="notes">{{ notes }}</div>
@@ -209,16 +205,7 @@ For a verdict on each, write the report with <code>tree.report(path, [mc.verdict
 <div><dt><bdi>{{ names[pair] }}</bdi>, {{ verdicts[pair][0] }}.</dt>
 <dd>{{ verdicts[pair][1] | printable }}</dd></div>
 {% endfor %}</dl>
-{% endif %}
-<h2>Summary</h2><p id="summary">{{ summary }}</p>
-<h2>Scores</h2>{{ curves }}<div id="pairs">{{ pairs }}</div>
-{% if evidence %}<h2>Evidence</h2>{% for section in evidence %}{{ section }}{% endfor %}{% endif %}
-<h2>Branches</h2>
-{% if not links %}<p>These are the first {{ branches | length }} of {{ order | length }} pairs.</p>{% endif %}
-{% for branch in branches %}<section id="pair-{{ loop.index0 }}" class="mc-close">{{ branch }}</section>{% endfor %}
-{{ foot }}
-<h2>Code</h2><pre id="code">{{ code }}</pre>
-""")
+{% endif %}""")
 
 
 def method_settings(method: Method) -> dict[str, object]:
@@ -226,6 +213,19 @@ def method_settings(method: Method) -> dict[str, object]:
 
 # %% ../../nbs/trees/report.ipynb #54ee6d76
 MOST_PAIRS = 100
+
+
+def _close_ups(tree: Branches, verdicts: Mapping[str, tuple[str, str]]) -> list[Markup]:
+    parts = []
+    if len(tree.pairs) > MOST_PAIRS:
+        parts.append(element("p", f"These are the first {MOST_PAIRS} of {len(tree.pairs)} pairs."))
+    for index, pair in enumerate(tree.pairs[:MOST_PAIRS]):
+        verdict = ""
+        if pair in verdicts:
+            word, reason = verdicts[pair]
+            verdict = f"{word.capitalize()}. {reason}"
+        parts.append(element("section", branch_markup(tree, index, verdict), id=f"pair-{index}", class_="mc-close"))
+    return parts
 
 
 def report_page(tree: Branches, table: Markup, evidence: Sequence[Any] = ()) -> str:
@@ -236,37 +236,32 @@ def report_page(tree: Branches, table: Markup, evidence: Sequence[Any] = ()) -> 
     pairs = tree.pairs
     links = len(pairs) <= MOST_PAIRS
     drawing, notes = _drawing(tree, marks, "a" if links else "div")
-
-    sections: list[Markup] = []
-    for result in evidence:
-        if isinstance(result, Check):
-            sections += result.sections(checks, notes)
-        else:
-            sections.append(result_markup(result, notes))
-
-    close_ups = []
-    for index, pair in enumerate(pairs[:MOST_PAIRS]):
-        verdict = ""
-        if pair in verdicts:
-            word, reason = verdicts[pair]
-            verdict = f"{word.capitalize()}. {reason}"
-        close_ups.append(branch_markup(tree, index, verdict))
-
-    body = _body(
-        prompt=prompt_markup(tree),
-        verdicts=verdicts,
-        lead=marks.lead if marks else "",
+    marked_tree = _marked_tree(
         drawing=drawing,
         links=links,
         notes=notes_markup(notes=notes),
+        verdicts=verdicts,
         order=[pairs[index] for index in chain(*branches(tree).values())],
         names=tree.by_pair(tree.whole_names),
-        summary=str(summarise(tree, evidence)),
-        curves=figure_markup(lambda: draw_scores(Sheet(None, False), tree), "each pair's score by layer", said=notes),
-        pairs=table,
-        evidence=sections,
-        branches=close_ups,
-        foot=methods_markup(tree_methods(tree), method_settings(tree.scoring), tree.provenance, tree.run),
-        code=report_code(tree, [check.code() for check in checks]),
     )
-    return page(title=f"Concept Tree: {tree.text}", body=body)
+
+    sections = {"": [prompt_markup(tree)]}
+    if marks and verdicts:
+        sections["Verdicts"] = [element("p", marks.lead, id="verdicts"), marked_tree]
+    else:
+        sections[""] += [_unchecked(evidence=evidence), marked_tree]
+    sections["Summary"] = [element("p", str(summarise(tree, evidence)), id="summary")]
+    curves = figure_markup(lambda: draw_scores(Sheet(None, False), tree), "each pair's score by layer", said=notes)
+    sections["Scores"] = [curves, element("div", table, id="pairs")]
+    sections["Evidence"] = []
+    for result in evidence:
+        if isinstance(result, Check):
+            sections["Evidence"] += result.sections(checks, notes)
+        else:
+            sections["Evidence"].append(result_markup(result, notes))
+    sections["Branches"] = _close_ups(tree, verdicts)
+
+    settings = method_settings(tree.scoring) | recorded_settings(tree.provenance, tree.run)
+    code = report_code(tree, [check.code() for check in checks])
+    title = f"Concept Tree: {tree.text}"
+    return report_html("Concept Tree", sections, tree_methods(tree), settings, code=code, title=title)

@@ -49,7 +49,7 @@ class ConceptTree(Branches, Result):
         """A row for each pair. `branch_layer` is `<NA>` where the pair is inseparable, or has no effect."""
         return tree_frame(self)
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         return self.to_frame().drop(columns=["word", "replacement"])
 
     def drivers(self, pair: WhichPair) -> pd.DataFrame:

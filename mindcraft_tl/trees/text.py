@@ -18,7 +18,6 @@ from ..show.prose import Methods, Prose, describe, methods_section, model_phrase
 from ..show.table import LAYER, Column
 from .branches import Branches, Check, Doubt, listed, quoted, settles
 from .effects import Read
-from .method import MINDCRAFT
 
 # %% ../../nbs/trees/text.ipynb #530b1468
 def model_caption(tree: Branches) -> str:
@@ -234,9 +233,9 @@ def tree_methods(tree: Branches) -> Methods:
     n_answered = n_pairs - tree.answers.count(None)
     source = "text" if isinstance(tree.text, str) else "conversation"
     opening = (
-        f"We built a Concept Tree {MINDCRAFT.cited} over the {plural(tree.n_layers, 'layer')} of "
+        f"We built a Concept Tree (Tian et al., 2025) over the {plural(tree.n_layers, 'layer')} of "
         f"{model_phrase(tree.provenance)}, from one {source} and "
         f"{plural(n_pairs, 'counterfactual')}, each with one word or phrase swapped."
     )
     sentences = [opening, *tree.scoring.sentences(n_answered, n_pairs)]
-    return methods_section(sentences, tree.provenance, tree.run, tree.scoring.papers)
+    return methods_section(sentences, tree.provenance, tree.run)

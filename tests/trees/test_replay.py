@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mindcraft_tl as mc
-from mindcraft_tl.trees.branches import replay
+from mindcraft_tl.trees.branches import replay_tree
 
 pytestmark = pytest.mark.model
 TEXT, PAIRS = "The old pilot flew north, and she", ["old/very young", "pilot/goose", "north/Quito"]
@@ -58,7 +58,7 @@ def test_every_check_replays(check, model):
 def test_an_edit_is_named_with_fingerprints_and_without(model, edit, part, seen):
     tree = mc.concept_tree(model, TEXT, PAIRS, method="read")
     older = replace(tree, provenance=replace(tree.provenance, parts={}, weights=None))
-    assert not replay(model, older, ()).hooked
+    assert not replay_tree(model, older, ()).hooked
     edit(model)
     with pytest.raises(ValueError, match=f"differ in the .*{part}"):
         mc.verdicts(model, tree)
@@ -71,8 +71,8 @@ def test_the_same_hooks_pass_and_others_do_not(model, load_tiny, method):
     late = ("blocks.3.hook_mlp_out", lambda out, hook: out * 0)
     answers = None if method == "paper" else ("ab", ["c", "de"])
     tree = mc.concept_tree(model, TEXT, PAIRS[:1], method=method, answers=answers, fwd_hooks=[ABLATION, late])
-    assert replay(model, tree, [ABLATION, late]).hooked
+    assert replay_tree(model, tree, [ABLATION, late]).hooked
     with pytest.raises(ValueError, match="its hooks|part at layer 3"):
-        replay(model, tree, [ABLATION])
+        replay_tree(model, tree, [ABLATION])
     with pytest.raises(ValueError, match="which is not"):
-        replay(load_tiny("gpt2"), tree, [ABLATION, late])
+        replay_tree(load_tiny("gpt2"), tree, [ABLATION, late])

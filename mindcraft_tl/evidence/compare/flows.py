@@ -228,7 +228,7 @@ class FlowComparison(Compared[ConceptFlow]):
         """The maps on one scale. Two flows with the same rows and layers get a third map, of their difference."""
         return draw_flows(Sheet(ax, caption), self.results, self.notes)
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         return self.differences()
 
     @property

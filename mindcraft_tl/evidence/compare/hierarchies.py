@@ -154,7 +154,7 @@ class HierarchyComparison(Compared[ConceptHierarchy]):
         sheet = Sheet(ax, caption)
         return draw_hierarchies(sheet, self.results, self.followed, self._scale.relative, self._by_depth, self.notes)
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         return self.differences().drop(columns=["size_difference", "size_low", "size_high"])
 
     @property

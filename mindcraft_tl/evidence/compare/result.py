@@ -244,8 +244,7 @@ def one_paragraph(methods: Mapping[str, Methods], origins: Mapping[str, Origin],
     """`comparison` has the sentences on how the results were compared."""
     measuring = merge_sentences({name: _without_model(own, origins[name]) for name, own in methods.items()})
     running = merge_sentences({name: own.running for name, own in methods.items()})
-    papers = [paper for own in methods.values() for paper in own.papers]
-    return methods_of([_models_sentence(origins), *measuring, *comparison], running, papers)
+    return methods_of([_models_sentence(origins), *measuring, *comparison], running)
 
 # %% ../../../nbs/evidence/compare/result.ipynb #c6374ae8
 SIDES = {"a": Column("the first result, which the others are set against"), "b": Column("another")}

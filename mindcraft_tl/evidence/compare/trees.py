@@ -93,7 +93,7 @@ class TreeComparison(Compared[ConceptTree]):
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
         return self.variants.plot(ax=ax, caption=caption)
 
-    def _table(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         return self.variants.table()
 
     def _findings(self) -> Iterator[str]:

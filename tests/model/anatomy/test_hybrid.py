@@ -46,7 +46,7 @@ def test_it_is_stored_and_shown_without_nan(tree, tmp_path):
     assert np.isfinite(tree.plot_heads("old/shy").axes[0].images[0].get_clim()).all()
     assert "nan" not in curve_markup(tree, 0) + heads_markup(tree, 0) + tree.summary()
     assert "layer 3, head 1" in heads_markup(tree, 0) and "layer 2, head" not in heads_markup(tree, 0)
-    assert tree.rescore(tau=1e-9, method="raw").telling_layer(0) in (1, 3)
+    assert tree.rescore(tau=1e-9, method="raw").branch_or_nearest_layer(0) in (1, 3)
 
 
 def test_evidence_skips_the_same_layers(hybrid, tree):

@@ -12,7 +12,7 @@ import torch
 import mindcraft_tl as mc
 from mindcraft_tl.cli.main import main
 from mindcraft_tl.model.setup import Setup
-from mindcraft_tl.trees.branches import replay
+from mindcraft_tl.trees.branches import replay_tree
 
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content | trim }}</s>\n{% endfor %}"
@@ -117,7 +117,7 @@ def test_a_template_is_told_one_date_and_an_older_tree_is_checked_on_its_own(cha
     assert Setup.like(chat, older.run).day == then
     older = replace(older, run=replace(older.run, template_day=None))
     assert chat.tokenizer.decode(older.tokens[0]).startswith(f"<s>{then:%d %b %Y}")
-    assert replay(chat, older, ()).tokens([older.text]) == [older.tokens[0]]
+    assert replay_tree(chat, older, ()).tokens([older.text]) == [older.tokens[0]]
 
 
 @pytest.mark.parametrize(
