@@ -14,6 +14,11 @@ settings.register_profile("quick", derandomize=True, max_examples=100, deadline=
 settings.load_profile("quick")
 
 
+def pytest_itemcollected(item):
+    if "browser" in item.fixturenames:
+        item.add_marker("long")
+
+
 def pytest_collection_finish():
     """The libraries and the tests are a million objects, which every full collection would otherwise go through."""
     import transformer_lens.model_bridge  # noqa: F401

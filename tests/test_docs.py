@@ -60,6 +60,7 @@ def examples(page):
 @pytest.mark.parametrize(
     "page", [each for each in sorted(PAGES) if each.suffix == ".md" and examples(each)], ids=lambda page: page.name
 )
+@pytest.mark.long
 def test_examples_run(page, narrow_gpt2, tmp_path, monkeypatch):
     """In the order of the page, with `mc` and `model` as the README leaves them."""
     load = loading.load

@@ -1,9 +1,11 @@
 """The notebooks run, and the package is their export."""
 
 import json
+import pkgutil
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -32,12 +34,20 @@ def name_of(path):
     return path.relative_to(ROOT / "nbs").with_suffix("").as_posix()
 
 
+def marks_of(path):
+    name = name_of(path)
+    is_manual = name == "index" or name.startswith("tutorials/")
+    return [pytest.mark.long, *MARKS.get(name, [])] if is_manual else []
+
+
 def state_of(model):
     return weights_checksum(model), Setup(model).hooked, model.training, repr(model.cfg), repr(model.tokenizer)
 
 
 @pytest.fixture(scope="module")
 def spare_models():
+    for module in pkgutil.walk_packages(mc.__path__, "mindcraft_tl."):
+        import_module(module.name)  # now, or it would keep the `load` that lends
     return {}
 
 
@@ -61,7 +71,7 @@ def lent_models(spare_models, monkeypatch):
 @pytest.mark.usefixtures("lent_models")
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(path, id=name_of(path), marks=MARKS.get(name_of(path), [])) for path in NOTEBOOKS],
+    [pytest.param(path, id=name_of(path), marks=marks_of(path)) for path in NOTEBOOKS],
 )
 def test_notebook_runs(path, monkeypatch):
     """Each runs in a namespace of its own but in this process, which saves importing torch every time."""

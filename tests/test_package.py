@@ -36,6 +36,7 @@ def test_only_the_model_folder_imports_transformer_lens():
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.long
 def test_it_runs_installed_outside_the_checkout(source, tiny_folder, tmp_path):
     copy, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "dist", "nbs"))

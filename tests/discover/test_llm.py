@@ -86,6 +86,7 @@ def test_a_reply_must_be_text(gpt2):
 
 
 @pytest.mark.filterwarnings("ignore:The LLM gave only")
+@pytest.mark.long
 def test_a_real_server(gpt2, tmp_path):
     folder = snapshot_download("HuggingFaceTB/SmolLM2-360M-Instruct", allow_patterns=["*.json", "model.safetensors"])
     port = free_port()

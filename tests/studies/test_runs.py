@@ -169,6 +169,7 @@ def running(command, out, parts):
         psutil.wait_procs(everyone, timeout=1)
 
 
+@pytest.mark.long
 def test_real_kills_a_second_run_and_two_processes(llama, tiny_folder, tmp_path):
     source, out = tmp_path / "pairs.csv", tmp_path / "out"
     table(128 * 14 + 5).to_csv(source, index=False)

@@ -75,6 +75,7 @@ def real(request):
     return request.param, mc.load(request.param, device="cpu")
 
 
+@pytest.mark.long
 def test_real_bridge(real):
     name, model = real
     assert_matches_plain(model, name, "packed")
@@ -88,6 +89,7 @@ def tied_at_k(name, prompts, layer):
     return (sizes[:, -11] / sizes[:, -10]).max() > 1 - 1e-4
 
 
+@pytest.mark.long
 def test_reference_scores(real, shared):
     name, model = real
     scenarios = json.loads((shared / "reference/scenarios.json").read_text())["scenarios"]

@@ -13,7 +13,7 @@ from mindcraft_tl.model.identity import provenance
 from mindcraft_tl.model.setup import Setup
 
 pytestmark = pytest.mark.model
-FILES = Path(__file__).parents[2] / "files"
+FILES = Path(__file__).parents[1] / "files"
 
 
 class Steered(torch.nn.Module):
