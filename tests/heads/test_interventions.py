@@ -10,7 +10,7 @@ import torch
 from plain_heads import plain_llama  # noqa: F401
 
 import mindcraft_tl as mc
-from tests.model.engine.test_hooks import state
+from tests.model.test_hooks import state
 
 pytestmark = pytest.mark.model
 HEADS, TEXT, REFERENCE = [(2, 3), (0, 1), (2, 0)], "a red kite", ["some words", "and a few more of them"]

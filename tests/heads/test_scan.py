@@ -13,7 +13,7 @@ from mindcraft_tl.heads.prompts import as_prompts
 from mindcraft_tl.model import patch as run_trials
 from mindcraft_tl.model.fast import twin as layouts
 from mindcraft_tl.model.setup import Setup
-from tests.model.engine.test_hooks import by_position, state
+from tests.model.test_hooks import by_position, state
 
 pytestmark = pytest.mark.model
 CLEAN, CORRUPT = torch.randint(2, 258, (2, 2, 12), generator=torch.Generator().manual_seed(0))

@@ -12,7 +12,7 @@ from plain_heads import plain_llama  # noqa: F401
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import mindcraft_tl as mc
-from tests.model.engine.test_hooks import by_position
+from tests.model.test_hooks import by_position
 
 pytestmark = pytest.mark.model
 HEADS = [(3, 3), (0, 1), (0, 2), (2, 0)]  # 0.1 and 0.2 have different key/value heads

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
-from tests.model.engine.test_hooks import PAIRS, TEXT
 from transformers import GenerationMixin
 
 import mindcraft_tl as mc
 from mindcraft_tl.model.anatomy import is_bridge
 from mindcraft_tl.model.fast import internals, twin
+from tests.model.test_hooks import PAIRS, TEXT
 
 pytestmark = pytest.mark.model
 GREEDY = {"max_new_tokens": 3, "do_sample": False, "verbose": False}

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny
 import torch
-from tests.model.engine.test_hooks import HOOKS, PAIRS, TEXT, state
 
 import mindcraft_tl as mc
 from mindcraft_tl.model.fast.twin import Twin
 from mindcraft_tl.model.forward import ModelSnapshot
 from mindcraft_tl.model.read import read
 from mindcraft_tl.model.setup import Setup
+from tests.model.test_hooks import HOOKS, PAIRS, TEXT, state
 
 pytestmark = pytest.mark.model
 

@@ -15,7 +15,7 @@ from plain_heads import plain_llama  # noqa: F401
 import mindcraft_tl as mc
 from mindcraft_tl.base.storage import write_result
 from mindcraft_tl.steering.check import with_random
-from tests.model.engine.test_hooks import state
+from tests.model.test_hooks import state
 
 pytestmark = pytest.mark.model
 SAD, GLAD, TEXT = ["I am sad", "So dull", "No."], ["I am glad!", "What fun!"], "The day is"
