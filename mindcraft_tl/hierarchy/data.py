@@ -7,7 +7,7 @@ __all__ = ['KEPT', 'WELL_SUPPORTED', 'WordMeasurement', 'HierarchyData']
 
 # %% ../../nbs/hierarchy/data.ipynb #be487839
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -113,6 +113,16 @@ class HierarchyData:
     structure: Structure
     split_tokens: tuple[Sides, ...]
     measurement: WordMeasurement
+    examples: dict[str, tuple[str, ...]] = field(default_factory=dict)  # if `words` are labels, the texts of each
+
+    def members(self, word: str) -> tuple[str, ...]:
+        """What goes into the contexts for one of `words`: itself, or its examples."""
+        return self.examples.get(word, (word,))
+
+    @property
+    def noun(self) -> str:
+        """What a leaf of the tree is called."""
+        return "label" if self.examples else "word"
 
     @property
     def n_layers(self) -> int:

@@ -156,7 +156,7 @@ def read_hierarchy(path: PathLike) -> dict[str, Any]:
     version, text, tensors = read_result(path, KIND, VERSION)
     arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
     try:
-        record = json.loads(text)
+        record = {"examples": {}} | json.loads(text)
         if version == 1:
             _upgrade_version_1(record, arrays)
         values: dict[str, Any] = {"measurement": _measurement(record, arrays)}
