@@ -191,6 +191,7 @@ def _hierarchy_question(result: ConceptHierarchy) -> dict[str, object]:
     return {
         EARLIER: result.scoring.earlier,
         "words": result.words,
+        "examples": result.examples,
         "categories": result.categories,
         "contexts": result.contexts,
         "settings": (Scoring.of(result.scoring), result.cut_contexts),

@@ -89,7 +89,7 @@ def _word_source(arguments: list[str]) -> Any:
 # %% ../../nbs/cli/main.ipynb #b22b777b
 @dataclass(frozen=True)
 class WordFileOptions:
-    word_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of the words.")] = None
+    word_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of the words or texts.")] = None
     category_column: Annotated[
         Repeated,
         typer.Option(metavar="NAME", help="The column of their categories. Repeat it for levels, from coarse to fine."),
@@ -97,9 +97,9 @@ class WordFileOptions:
     encoding: Encoding = "utf-8"
     sheet: Annotated[str | None, typer.Option(help="Of a workbook, if several hold words.")] = None
 
-    @property
-    def arguments(self) -> dict[str, Any]:
-        columns = {"word": self.word_column, "category": self.category_column}
+    def arguments(self, examples: bool) -> dict[str, Any]:
+        roles = ("text", "label") if examples else ("word", "category")
+        columns = dict(zip(roles, (self.word_column, self.category_column), strict=True))
         named = {role: name for role, name in columns.items() if name}
         return {"columns": named, "encoding": self.encoding, "sheet": self.sheet}
 
@@ -108,8 +108,11 @@ def hierarchy(
     words: Annotated[list[str], typer.Argument(metavar="WORD... | FILE", help="Words, or a file with any categories.")],
     *,
     model: ModelOptions,
+    examples: Annotated[
+        bool, typer.Option("--examples", help="The file holds texts and their labels, for a tree of the labels.")
+    ] = False,
     template: Annotated[Repeated, typer.Option(help="A text with {} for the word. Repeat it for more.")] = None,
-    kind: Annotated[str | None, typer.Option(help="noun, verb or adjective: which built-in contexts to use.")] = None,
+    kind: Annotated[str | None, typer.Option(help="noun, verb, adjective, name or text: the contexts to use.")] = None,
     layers: Annotated[
         bool | None, typer.Option("--layers/--no-layers", help="Measure where each split is read, or only the shape.")
     ] = None,
@@ -130,15 +133,17 @@ def hierarchy(
     if not template and prompts.frame("{}") != "{}":
         raise ValueError("--system and --prefill go around a template of your own. Give one with --template.")
     templates = [prompts.frame(text) for text in template] if template else None
-    reading: dict[str, Any] = {"kind": kind, **file.arguments}
-    check_words(templates, source, **reading)
+    reading: dict[str, Any] = {"kind": kind, "words": source, **file.arguments(examples)}
+    if examples:
+        reading |= {"words": None, "examples": source}
+    check_words(templates, **reading)
     if method.method in (None, "read") and not (method.site or method.at):
         scoring = check_method("read", method.k, method.tau, layers)
     else:
         scoring = check_method(method.chosen(), None, None, layers)
     check_outputs(figure, save, report, newick, inputs=[Path(source)] if isinstance(source, str) else [])
 
-    result = concept_hierarchy(model.load(), templates, source, scoring, layers=layers, **reading, **prompts.arguments)
+    result = concept_hierarchy(model.load(), templates, method=scoring, layers=layers, **reading, **prompts.arguments)
     if save:
         result.save(save)
     _print_result(result, as_json)

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Kind', 'N_CUT', 'CONTEXTS', 'MAX_CONTEXTS', 'article', 'Filled', 'fill_in', 'pair_of', 'pairs_across',
-           'check_contexts', 'article_notes', 'guess_kind', 'remembered_kinds', 'kind_for']
+           'check_contexts', 'article_notes', 'form_of', 'kind_by_form', 'form_notes', 'guess_kind', 'remembered_kinds',
+           'kind_for']
 
 # %% ../../nbs/hierarchy/contexts.ipynb #0aedb9d5
 import re
@@ -17,13 +18,13 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from ..base.conversations import Prompt, PromptLike, check_prompts, rewrite
 from ..base.pairs import PromptPair, Spans
-from ..base.text import printable
+from ..base.text import in_words, printable
 from ..model.anatomy import Model
 from ..model.read import predict
 from ..model.setup import Setup
 
 # %% ../../nbs/hierarchy/contexts.ipynb #566df0e2
-Kind: TypeAlias = Literal["noun", "verb", "adjective"]
+Kind: TypeAlias = Literal["noun", "verb", "adjective", "name", "text"]
 N_CUT = 5  # the first so many are short and varied, and only those are cut
 CONTEXTS: dict[Kind, tuple[str, ...]] = {
     "noun": (
@@ -61,6 +62,25 @@ CONTEXTS: dict[Kind, tuple[str, ...]] = {
         "Related adjectives: {},",
         "What I remember most is how {} the",
         "It is said to be as {} as a",
+    ),
+    "name": (
+        "We talked about {} and",
+        "It could be {} or",
+        "They said that {} was",
+        "Pictures of {} and",
+        "Like {}, other",
+        "The name {} is",
+        "According to the article, {} is a",
+        "I first heard of {} when",
+        "What I remember about {} is",
+        "Apart from {}, there is",
+    ),
+    "text": (
+        "Text: {}\nIt is about",
+        '"{}" Topic:',
+        "{}\nTags:",
+        'She wrote, "{}" Her subject was',
+        "{}\nSee also:",
     ),
 }
 
@@ -145,6 +165,53 @@ def article_notes(contexts: Sequence[Prompt], words: Sequence[str]) -> tuple[str
                 return (f"A template gives {phrase!r}. Write 'a/an {{}}' to suit each word.",)
     return ()
 
+# %% ../../nbs/hierarchy/contexts.ipynb #dc439bba
+def form_of(word: str) -> Kind | None:
+    """Either "text" or "name", or `None` for a plain word or phrase."""
+    word = word.strip()
+    is_sentence = len(word) > 8 and re.search(r"\s.*[.?!]$|[。？！]$", word)
+    if is_sentence or len(word.split()) >= 5 or len(word) > 40:
+        return "text"
+    return "name" if word[:1].isupper() else None
+
+
+def _in_dictionary(word: str) -> bool:
+    from lemminflect import getAllLemmas  # slow to import
+
+    return bool(getAllLemmas(word.strip().lower()))
+
+
+def _unclear(words: Sequence[str], doubt: str) -> ValueError:
+    return ValueError(
+        f"The kind of these words is unclear: {in_words([printable(repr(word), 30) for word in words], 3)} {doubt}. "
+        "Choose the contexts with kind='noun', 'verb', 'adjective', 'name' or 'text', or give templates of your own."
+    )
+
+
+def kind_by_form(words: Sequence[str]) -> Kind | None:
+    """Either "text" or "name"; or `None` if four words in five are plain."""
+    texts = [word for word in words if form_of(word) == "text"]
+    names = [word for word in words if form_of(word) == "name"]
+    if len(texts) >= len(words) / 2:
+        return "text"
+    if len(names) >= 0.8 * len(words):
+        ordinary = list(filter(_in_dictionary, names))
+        if len(ordinary) >= len(names) / 2:
+            raise _unclear(ordinary, "may be names, or plain words with capitals")
+        return "name"
+    if len(texts) + len(names) > len(words) / 5:
+        raise _unclear(texts + names, "may be names or texts, among plain words")
+    return None
+
+# %% ../../nbs/hierarchy/contexts.ipynb #6705cfe8
+def form_notes(words: Sequence[str], kind: Kind | None) -> list[str]:
+    """`kind` is that of the built-in contexts, if they are used."""
+    suited = {"text": (None, "name", "text"), "name": (None, "name")}.get(str(kind), (None,))
+    unsuited = [printable(repr(word), 30) for word in words if form_of(word) not in suited]
+    if kind is None or not unsuited:
+        return []
+    return [f"The {kind} contexts may not suit a name or a text: {in_words(unsuited)}."]
+
 # %% ../../nbs/hierarchy/contexts.ipynb #241387ef
 _FRAMES: dict[Kind, tuple[str, ...]] = {
     "noun": ("She pointed to the", "We were talking about", "It is a"),
@@ -164,7 +231,10 @@ def _vote(noun: float, verb: float, adjective: float) -> Kind:
 
 
 def guess_kind(model: Model, words: Sequence[str]) -> Kind:
-    """The kind that most words of one token vote for; "noun" if none has a majority, or the model fails on `_KNOWN`."""
+    """By their form, or else by the vote of most. It is "noun" with no majority, or if the model fails on `_KNOWN`."""
+    by_form = kind_by_form(words)
+    if by_form:
+        return by_form
     setup = Setup(model)
     spellings = [setup.continuation(f" {word}") for word in words]
     voters = [tokens[0] for tokens in spellings if len(tokens) == 1]

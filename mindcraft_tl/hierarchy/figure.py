@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['ONE_A_LINE', 'TIPS', 'ALL_NAMED', 'TREE_WIDTH', 'GROUP_WIDTH', 'MAP_WIDTH', 'TOKENS_ROOM', 'GROUPS_ROOM', 'Tip',
-           'TreeLayout', 'lay_out', 'read_by_block', 'CategoryStyles', 'draw_hierarchy']
+           'TreeLayout', 'lay_out', 'read_by_block', 'CategoryStyles', 'Asides', 'draw_hierarchy']
 
 # %% ../../nbs/hierarchy/figure.ipynb #9717bfd7
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from ..base.text import printable
 from .data import HierarchyData
 from .text import token_names
 from .tree import Split, opened_splits
@@ -149,10 +150,20 @@ TREE_WIDTH, GROUP_WIDTH, MAP_WIDTH = 23, 30, 18  # ems
 TOKENS_ROOM, GROUPS_ROOM = 2.4, 0.35  # lines
 
 
+@dataclass(frozen=True)
+class Asides:
+    """What is written beside some of the tree's words, and what the caption says of it."""
+
+    beside: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    arrow: str = "←"
+    notes: Sequence[str] = ()
+
+
 class _HierarchyFigure:
     """Lays the figure out when it is made, and then draws it. Widths are in ems of the words' font."""
 
-    def __init__(self, sheet: Sheet, hierarchy: HierarchyData, top: int, tips: int | None) -> None:
+    def __init__(self, sheet: Sheet, hierarchy: HierarchyData, top: int, tips: int | None, asides: Asides) -> None:
+        self.asides = asides
         self.sheet = sheet
         self.hierarchy = hierarchy
         self.splits = hierarchy.splits
@@ -169,6 +180,7 @@ class _HierarchyFigure:
         self.width = 72 * sheet.width / self.size
         self.map_width = min(MAP_WIDTH, 0.24 * self.width) if hierarchy.has_shares else 0
         self.labels = self._labels()
+        self.aside_texts = {word: self._aside(names) for word, names in asides.beside.items()}
 
         opened = opened_splits(self.splits, top, (tips or TIPS) if self.grouped else n_words)
         self.explained = self._worth_explaining(opened)
@@ -207,12 +219,25 @@ class _HierarchyFigure:
         return GROUPS_ROOM if self.grouped or len(self.splits[number].words) > 3 else 0
 
     def _word_width(self, word: str) -> float:
-        return ems(self.labels[word]) + 0.6
+        aside = ems(self.aside_texts[word]) + 0.6 if word in self.aside_texts else 0
+        return ems(self.labels[word]) + 0.6 + aside
+
+    def _aside(self, names: Sequence[str]) -> str:
+        """As many of `names` as fit beside a word."""
+        room = self.sheet.characters(36, share=0.3)
+        shown = [printable(names[0], room)]
+        for name in names[1:]:
+            if len(", ".join([*shown, name])) > room:
+                break
+            shown.append(printable(name))
+        more = f" +{len(names) - len(shown):,}" if len(shown) < len(names) else ""
+        return drawable(f"{self.asides.arrow} {', '.join(shown)}{more}")
 
     def _lines(self, words: Sequence[str]) -> list[list[str]]:
         if not self.grouped:
             return [[word] for word in words]
         most_lines = len(words) if len(self.top.words) <= ALL_NAMED else 2
+        words = sorted(words, key=lambda word: word not in self.aside_texts)  # so that those are not left out
         return _wrap(words, self._word_width, min(GROUP_WIDTH, 0.35 * self.width), most_lines)
 
     def _tip_width(self, tip: Tip) -> float:
@@ -232,7 +257,7 @@ class _HierarchyFigure:
         beside = self.words_width + (self.map_width + 6.5 if self.map_width else 0)
         width = (TREE_WIDTH + max(beside, 9)) * inches_per_em
         height = max(1.22 * self.layout.height * inches_per_em, 0.9) + 0.75
-        page = self.sheet.page(width, height, "\n".join([self._key(), *self.hierarchy.notes]))
+        page = self.sheet.page(width, height, "\n".join([*self.asides.notes, self._key(), *self.hierarchy.notes]))
         axes = page.axes()
         self._draw_axis(axes)
         for split in self.drawn:
@@ -299,6 +324,10 @@ class _HierarchyFigure:
             for word in line:
                 colour = _blend(self._colour([word]), ink(), 0.2) if word in self.styles.of_word else ink()
                 _write(axes, self.labels[word], at, (offset, 0), size=self.size, color=colour, gid="word")
+                if word in self.aside_texts:
+                    beside = offset + ems(self.labels[word]) + 0.6, 0
+                    box = {"boxstyle": "square,pad=0.1", "fc": muted(0.13), "lw": 0}
+                    _write(axes, self.aside_texts[word], at, beside, size=self.size, bbox=box, gid="aside")
                 offset += self._word_width(word)
         left_out = len(tip.words) - sum(map(len, tip.lines))
         if left_out:
@@ -373,6 +402,8 @@ class _HierarchyFigure:
 
 
 @drawing
-def draw_hierarchy(sheet: Sheet, hierarchy: HierarchyData, top: int = 0, tips: int | None = None) -> Figure:
+def draw_hierarchy(
+    sheet: Sheet, hierarchy: HierarchyData, top: int = 0, tips: int | None = None, asides: Asides | None = None
+) -> Figure:
     """The splits from `top` down, as far as `tips`."""
-    return _HierarchyFigure(sheet, hierarchy, top, tips).draw()
+    return _HierarchyFigure(sheet, hierarchy, top, tips, asides or Asides()).draw()

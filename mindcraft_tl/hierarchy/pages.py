@@ -116,7 +116,7 @@ def report_page(hierarchy: HierarchyData, tests: Sequence[Agreement], table: Mar
     }
     method = {"method": hierarchy.measurement.settings.removeprefix("method ")}
     settings = method | recorded_settings(hierarchy.provenance, hierarchy.run)
-    heading = f"How {hierarchy.provenance.model} parts {len(hierarchy.words):,} words"
+    heading = f"How {hierarchy.provenance.model} parts {len(hierarchy.words):,} {hierarchy.noun}s"
     return report_html(heading, sections, text.methods(hierarchy), settings)
 
 # %% ../../nbs/hierarchy/pages.ipynb #bbfb12ba

@@ -6,7 +6,7 @@
 __all__ = ['RESOLUTION', 'set_effect', 'split_effects', 'first_above', 'with_layers', 'Reading']
 
 # %% ../../nbs/hierarchy/reading.ipynb #35d235af
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from scipy.cluster.hierarchy import linkage
 
 from ..base.statistics import interval
+from .centres import Centres
 from .data import WordMeasurement
 from .tree import Array, LayerInterval, Parting, Sides, Tree, pairs_between
 from ..model.effect import SPAN
@@ -97,6 +98,8 @@ class Reading(WordMeasurement):
     """Its gaps are the uncut distances in every context. Its curves are of the cut contexts, which come first."""
 
     floor: float  # a smaller effect is the model's own rounding
+    probe: float | None = None  # for labels: the gap between the first texts of the first two, in the first context
+    centres: list[Centres] = field(default_factory=list)  # in each context, once they are known; never saved
 
     by_layer = False
     no_layer = "no effect"

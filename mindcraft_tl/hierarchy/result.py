@@ -8,7 +8,6 @@ __all__ = ['ConceptHierarchy']
 # %% ../../nbs/hierarchy/result.ipynb #2fec9d4c
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from difflib import get_close_matches
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -29,14 +28,13 @@ from .contexts import pairs_across
 from .data import HierarchyData
 from .figure import draw_hierarchy
 from .files import newick, read_hierarchy, sorted_linkage, write_hierarchy
-from .reading import Reading
-from .tree import Array, Cluster, PairLayers, Parting, Split, nest, pairs_between, square
+from .placing import Placement, misfits, place
+from .tree import Array, Cluster, PairLayers, Parting, Split, nest, square
 from .words import WordsLike
 from ..model.anatomy import Model
-from ..model.effect import measure_effects
 from ..model.hooks import Hooks
 from ..model.read import ask
-from ..model.setup import Setup
+from ..model.replay import replay
 from ..show.figure import Sheet, Target
 from ..show.prose import Methods, Prose
 from ..show.report import table_markup
@@ -46,7 +44,6 @@ from ..trees.readers import Readers, WhichLayers, find_readers
 
 if TYPE_CHECKING:  # `pages` needs anywidget, which is slow to import
     from mindcraft_tl.hierarchy.pages import HierarchyView
-from ..model.replay import replay, within_rounding
 
 # %% ../../nbs/hierarchy/result.ipynb #032aa878
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,31 +100,10 @@ class ConceptHierarchy(HierarchyData, Result):
         `a` and `b` are each a word or several. The result has a split's `layer`, `span`, `depth`, `shares`, `size`
         and their intervals.
         """
-        first, second = self._places(a), self._places(b)
+        first, second = self.places_of(a), self.places_of(b)
         if not (len(first) and len(second)) or set(first) & set(second):
             raise ValueError("Give two sets of words, neither of them empty, with no word in both.")
         return self.measurement.between(first, second)
-
-    @cached_property
-    def _place_of(self) -> dict[str, int]:
-        return {word: place for place, word in enumerate(self.words)}
-
-    def _places(self, words: str | Iterable[str]) -> Int[Array, " word"]:
-        places = []
-        for word in [words] if isinstance(words, str) else dict.fromkeys(words):
-            if word not in self._place_of:
-                near = get_close_matches(str(word), self.words, n=1)
-                hint = f" Did you mean {near[0]!r}?" if near else ""
-                raise ValueError(f"{word!r} is not one of the hierarchy's words.{hint}")
-            places.append(self._place_of[word])
-        return np.array(places, int)
-
-    def _number(self, split: int | Split) -> int:
-        if not isinstance(split, Split):
-            return whole_number("split", split, 0, len(self.splits) - 1)
-        if split.number >= len(self.splits) or self.splits[split.number].sides != split.sides:
-            raise ValueError(f"The split “{split.name}” is another hierarchy's. Take one from this one's `.splits`.")
-        return split.number
 
     # Tests against a taxonomy
 
@@ -147,6 +123,40 @@ class ConceptHierarchy(HierarchyData, Result):
         """
         return score_order(self, taxonomy, seed)
 
+    def misfits(self, taxonomy: WordsLike | None = None) -> Placement:
+        """The words that the model files elsewhere than a taxonomy does. It needs no model.
+
+        Args:
+            taxonomy: Anything that `words` takes. By default, the hierarchy's own categories.
+
+        Returns:
+            A result that marks them in the tree, with `summary()`. Its `to_frame()` has each misfit's `word`, its own
+            `category`, the `nearer` one and the `support` for that, with the surest first.
+
+        Example:
+            >>> hierarchy.misfits({"fish": ["trout", "shark"], "mammal": ["cow", "dog", "whale"]}).to_frame()
+        """
+        return misfits(self, taxonomy)
+
+    # Using the tree
+
+    def place(self, model: Model, words: str | Iterable[str], *, fwd_hooks: Hooks = ()) -> Placement:
+        """Where new words go in the tree, which stays as it is. For a tree of labels, this classifies texts.
+
+        Args:
+            model: The model that made the hierarchy.
+            words: A word or a text, or a list of them.
+            fwd_hooks: The hooks that the hierarchy was made with.
+
+        Returns:
+            A result that draws them in the tree, with `summary()`. Its `to_frame()` has, for each `word` in order, the
+            `nearest` leaf, the nearest finest `category`, the `support` for that, and whether it is `far` from all.
+
+        Example:
+            >>> hierarchy.place(model, ["whale", "bat"]).to_frame()
+        """
+        return place(model, self, words, fwd_hooks)
+
     # The heads behind a split
 
     def readers(
@@ -165,29 +175,17 @@ class ConceptHierarchy(HierarchyData, Result):
         `layers` are the blocks to try, or "all"; by default the split's own layer. The heads are tried on `n_pairs`
         pairs of words from its two sides. With `scores` from `find_heads`, each reader's kind is named.
         """
-        split = self.splits[self._number(split)]
+        split = self.splits[self.number_of(split)]
         n_pairs = whole_number("n_pairs", n_pairs, 1, 1_000)
-        setup = replay(model, fwd_hooks, self, "hierarchy", self._what_differs)
+        self.require_read("has heads that read a word")
+        setup = replay(model, fwd_hooks, self, "hierarchy", self.what_differs)
         if layers is None:
             layers = split.layer
         if layers is None:
             raise ValueError(f"“{split.name}” has no layer ({self.no_layer or 'not measured'}). Give layers='all'.")
-        pairs = pairs_across(split.sides, self.cut_contexts or self.contexts, n_pairs)
+        sides = [[text for word in side for text in self.members(word)] for side in split.sides]
+        pairs = pairs_across(sides, self.cut_contexts or self.contexts, n_pairs)
         return find_readers(setup, ask(setup, pairs), layers, f"the split “{split.name}”", scores)
-
-    def _what_differs(self, setup: Setup) -> str:
-        """Empty if two words of the root are still as far apart."""
-        if not isinstance(self.measurement, Reading):
-            raise ValueError(
-                "Only today's method='read' has heads that read a word, and this hierarchy has "
-                f"{self.measurement.settings}. Build it again."
-            )
-        a, b = (side[:1] for side in self.splits[0].sides)
-        (pair,) = pairs_between(self._places(a), self._places(b), len(self.words))
-        ((effect, _),) = measure_effects(setup, ask(setup, pairs_across((a, b), self.contexts[:1], 1)))
-        if within_rounding(effect.size, self.measurement.gaps[0, pair], self.provenance, floor=1e-4):
-            return ""
-        return "its weights or hooks differ"
 
     # Words and tables
 
@@ -232,13 +230,13 @@ class ConceptHierarchy(HierarchyData, Result):
 
         `split` draws only what is under that split. `rows` is the most groups to draw; past 60 words it is 28.
         """
-        return draw_hierarchy(Sheet(ax, caption), self, self._number(split), _check_rows(rows))
+        return draw_hierarchy(Sheet(ax, caption), self, self.number_of(split), _check_rows(rows))
 
     def explore(self, *, split: int | Split = 0, rows: int | None = None) -> "HierarchyView":
         """A widget that finds words and shows any split up close. `split` and `rows` are as in `plot`."""
         from mindcraft_tl.hierarchy.pages import HierarchyView
 
-        return HierarchyView(self, self._number(split), _check_rows(rows))
+        return HierarchyView(self, self.number_of(split), _check_rows(rows))
 
     def report(self, path: PathLike, taxonomy: WordsLike | None = None) -> None:
         """Write one HTML file to `path` that needs no other. `taxonomy` is as in `summary`."""
@@ -268,6 +266,7 @@ class ConceptHierarchy(HierarchyData, Result):
         return {
             "words": list(self.words),
             "categories": self.categories,
+            "examples": {label: list(texts) for label, texts in self.examples.items()},
             "contexts": contexts,
             "cut_contexts": contexts[: len(self.cut_contexts)],
             "kind": self.kind,

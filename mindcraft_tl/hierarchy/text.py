@@ -100,7 +100,7 @@ def _busy_blocks(splits: Sequence[Split], n_layers: int) -> str | None:
 
 
 def _where_words_part(hierarchy: HierarchyData) -> str:
-    words = f"these {len(hierarchy.words):,} words"
+    words = f"these {len(hierarchy.words):,} {hierarchy.noun}s"
     layers = [split.layer for split in hierarchy.splits if split.layer is not None]
     if hierarchy.no_layer is None:
         return f"only the shape of {words} was measured"
@@ -131,7 +131,7 @@ def _findings(hierarchy: HierarchyData, tests: Sequence[Agreement]) -> Iterator[
     if hierarchy.splits[0].height:
         yield _root_sentence(hierarchy.splits)
     if not tests:
-        yield "Give categories, with a few words in each, to test the tree against them."
+        yield f"Give categories, with a few {hierarchy.noun}s in each, to test the tree against them."
     for test in tests:
         yield test.summary()
         if not test.tested:  # the next would give the same reason
@@ -172,7 +172,8 @@ def summary(hierarchy: HierarchyData, tests: Sequence[Agreement]) -> Prose:
         sentences.append(f"Whether the tree is more than noise was not measured: {structure.reason}.")
     elif structure.found and structure.unfamiliar:
         names = [f"“{printable(word, 40)}”" for word in structure.unfamiliar]
-        sentences.append(f"The model treats {in_words(names)} much as it treats made-up words.")
+        likeness = "a random set of these texts" if hierarchy.examples else "made-up words"
+        sentences.append(f"The model treats {in_words(names)} much as it treats {likeness}.")
     sentences += caveats(hierarchy.splits, hierarchy.contexts, with_drivers=structure.found is not False)
     if hierarchy.scoring.earlier:
         sentences.append(hierarchy.measurement.meaning)
@@ -183,13 +184,21 @@ def summary(hierarchy: HierarchyData, tests: Sequence[Agreement]) -> Prose:
 def methods(hierarchy: HierarchyData) -> Methods:
     contexts = [f"“{printable(str(context), 120)}”" for context in hierarchy.contexts]
     noun = f"model-written {hierarchy.kind} context" if hierarchy.kind else "context"
+    n_texts = sum(map(len, hierarchy.examples.values()))
+    member = f"of their {n_texts:,} texts" if n_texts else "word"
     sentences = [
-        f"We measured how {len(hierarchy.words):,} words part across the {plural(hierarchy.n_layers, 'layer')} of "
-        f"{model_phrase(hierarchy.provenance)}, with each word put into {plural(len(contexts), noun)} "
-        f"({in_words(contexts, 12)}).",
+        f"We measured how {len(hierarchy.words):,} {hierarchy.noun}s part across the "
+        f"{plural(hierarchy.n_layers, 'layer')} of {model_phrase(hierarchy.provenance)}, with each {member} put into "
+        f"{plural(len(contexts), noun)} ({in_words(contexts, 12)}).",
         *hierarchy.measurement.sentences(),
     ]
-    if len(contexts) > 1:
+    if hierarchy.examples:
+        sentences.append(
+            "Each label took the place of a word, with the mean of its texts' distributions and the mean of their "
+            f"logits. Its texts were dealt at random into {len(hierarchy.measurement.gaps)} folds, and each context's "
+            "distances were moved by one fold's first-order influence, so that intervals and support vary the texts."
+        )
+    if len(hierarchy.measurement.gaps) > 1:
         sentences.append(
             f"A split's support is the share of {DRAWS} trees, grown from resampled contexts, that have both of "
             "its sides, each with a Jaccard index of at least ¾."

@@ -19,7 +19,7 @@ from scipy.cluster.hierarchy import linkage
 import mindcraft_tl as mc
 from mindcraft_tl.base.progress import reporting
 from mindcraft_tl.cli.main import main
-from mindcraft_tl.hierarchy import branching, measure
+from mindcraft_tl.hierarchy import branching, centres, measure
 from mindcraft_tl.hierarchy.contexts import CONTEXTS, guess_kind
 from mindcraft_tl.model.setup import Setup
 
@@ -228,7 +228,7 @@ def test_a_hybrid_gets_its_shape_and_the_reason(tiny_folder):
 
 
 def test_a_splits_tokens_are_those_that_it_moves_most(llama, plain, monkeypatch):
-    monkeypatch.setattr(measure, "LIKELY", 0)
+    monkeypatch.setattr(centres, "LIKELY", 0)
     for split in mc.concept_hierarchy(llama, SHORT, ["cat", "cot", "dog", "big tax"]).splits:
         p, q = (plain.chances(side).mean(0) for side in split.sides)
         terms = (p - q) * ((p + 3e-4) / (q + 3e-4)).log().abs()

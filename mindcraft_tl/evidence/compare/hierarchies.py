@@ -284,6 +284,8 @@ def compare_hierarchies(
             raise ValueError(
                 f"{first!r} and {second!r} differ in the word {min(unshared)!r}. Give them the same words."
             )
+        if a.examples != b.examples:
+            raise ValueError(f"{first!r} and {second!r} differ in their examples. Give them the same texts.")
         if set(a.contexts) != set(b.contexts):
             on_contexts.append(f"{second!r} has other contexts than {first!r}, which alone can move splits.")
             both = origins[first], origins[second]
