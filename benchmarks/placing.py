@@ -23,7 +23,7 @@ OTHER_TEXTS = ["def add(a, b): return a + b", "Il pleut depuis ce matin.", "Preh
 
 def words(model: Any) -> None:
     """Four trees, each without a quarter of every class. The strangers are model-written, and of no class."""
-    bless = pd.read_csv(DATA / "categories/bless.csv")[["word", "category"]]
+    bless = pd.read_csv(DATA / "categories/bless.csv")[["word", "category"]].dropna()
     folds = bless.sample(frac=1, random_state=0).groupby("category").cumcount().sort_index() % 4
     right, far, strangers = [], [], []
     for fold in range(4):

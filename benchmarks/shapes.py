@@ -33,18 +33,6 @@ sys.path.append(str(ROOT / "tests"))
 from planted_shapes import TRUTH, planted_gaps  # noqa: E402
 
 BLESS = ROOT.parent / "shared/data/categories/bless.csv"
-NAME_CONTEXTS = (
-    "We talked about {} and",
-    "It could be {} or",
-    "They said that {} was",
-    "Pictures of {} and",
-    "Like {}, other",
-    "The name {} is",
-    "According to the article, {} is a",
-    "I first heard of {} when",
-    "What I remember about {} is",
-    "Apart from {}, there is",
-)
 LISTS = {
     "months": " ".join(calendar.month_name),
     "weekdays": " ".join(calendar.day_name),
@@ -70,7 +58,7 @@ def confusion(rows: list[dict[str, object]], by: str | list[str]) -> pd.DataFram
 def planted(options: Namespace) -> None:
     rows = []
     seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
-    for kind, n_words, noise, seed in product(TRUTH, (10, 12, 24, 60), (0.3, 0.7, 1.1), seeds):
+    for kind, n_words, noise, seed in product(TRUTH, (12, 24, 60), (0.3, 0.7, 1.1), seeds):
         gaps, _ = planted_gaps(kind, n_words, noise, seed)
         verdict = judge_shape(gaps, np.ones(n_words, int)).shape
         rows.append({"planted": kind, "words": n_words, "noise": noise, "verdict": str(verdict)})
@@ -88,7 +76,7 @@ def fit_of(hierarchy: mc.ConceptHierarchy) -> ShapeFit:
 def real(options: Namespace) -> None:
     model = mc.load(options.model, device="cpu")
     measure = partial(mc.concept_hierarchy, model, layers=False)
-    hierarchies = {name: measure(NAME_CONTEXTS, words.split()) for name, words in LISTS.items()}
+    hierarchies = {name: measure(words=words.split(), kind="name") for name, words in LISTS.items()}
     hierarchies["months as nouns"] = measure(words=LISTS["months"].split(), kind="noun")
     hierarchies["everyday"] = measure(words=ROOT / "nbs/tutorials/everyday.csv", kind="noun")
     bless = hierarchies["BLESS"] = measure(words=BLESS, kind="noun")
@@ -103,7 +91,7 @@ def real(options: Namespace) -> None:
 
     random = np.random.default_rng(0)
     rows = []
-    for n_words, _ in product((10, 12, 16, 24), range(100)):
+    for n_words, _ in product((12, 16, 24), range(100)):
         chosen = np.sort(random.permutation(len(bless.words))[:n_words])
         pairs = np.unique(pairs_between(chosen, chosen, len(bless.words)))
         verdict = judge_shape(bless.measurement.gaps[:, pairs], np.array(bless.lengths)[chosen]).shape

@@ -41,7 +41,7 @@ def from_distances(words, distances, contexts=None, categories=None, lengths=Non
         contexts=tuple(contexts or (f"{number} {{}} is" for number in range(len(distances)))),
         kind=None,
         lengths=tuple(lengths.tolist()),
-        structure=judge_structure(spread_of(gaps, lengths), familiarity, words),
+        structure=judge_structure(spread_of(gaps, lengths), familiarity, words).with_shape(gaps, lengths),
         split_tokens=(((), ()),) * (len(words) - 1),
         measurement=reading,
     )

@@ -177,6 +177,7 @@ class HierarchyData:
             sizes = np.array([parting.sizes for parting in partings]).T
             drivers = driving_contexts(tree, sizes, measurement.gaps, measurement.join)
 
+        not_a_tree = self.structure.found is False or self.structure.shape in ("line", "ring")
         splits = []
         for number, parting in enumerate(partings):
             first, second = tree.children[number].clip(0).tolist()
@@ -190,13 +191,22 @@ class HierarchyData:
                 children=(first or None, second or None),
                 height=heights[number],
                 support=support,
-                weak=self.structure.found is False or weak,
+                weak=not_a_tree or weak,
                 tokens=self.split_tokens[number],
                 explained_by=causes.get(number),
                 driven_by=drivers.get(number),
             )
             splits.append(split)
         return tuple(splits)
+
+    @property
+    def warning(self) -> str:
+        """What stands above any drawing of the tree, if that is not to be believed."""
+        if self.structure.found is False:
+            return f"No structure was found: {self.structure.reason}."
+        if self.structure.fit.order:
+            return f"These {self.noun}s lie on a {self.structure.shape}, which a tree only cuts up. See plot_map()."
+        return ""
 
     @property
     def settings(self) -> str:

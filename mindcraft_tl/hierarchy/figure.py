@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ONE_A_LINE', 'TIPS', 'ALL_NAMED', 'TREE_WIDTH', 'GROUP_WIDTH', 'MAP_WIDTH', 'TOKENS_ROOM', 'GROUPS_ROOM', 'Tip',
-           'TreeLayout', 'lay_out', 'read_by_block', 'CategoryStyles', 'Asides', 'draw_hierarchy']
+           'TreeLayout', 'lay_out', 'read_by_block', 'CategoryStyles', 'Asides', 'draw_hierarchy', 'draw_plane']
 
 # %% ../../nbs/hierarchy/figure.ipynb #9717bfd7
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +21,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..base.text import printable
 from .data import HierarchyData
+from .shape import draw_map
 from .text import token_names
 from .tree import Split, opened_splits
 from .words import Taxonomy
@@ -386,8 +387,8 @@ class _HierarchyFigure:
         heading: list[Paragraph] = []
         if len(self.hierarchy.contexts) == 1:
             heading += prompt_paragraphs(self.hierarchy.contexts[0], most=400)
-        if self.hierarchy.structure.found is False:
-            heading.append(Paragraph(f"No structure was found: {self.hierarchy.structure.reason}."))
+        if self.hierarchy.warning:
+            heading.append(Paragraph(self.hierarchy.warning))
         if heading:
             page.heading(heading)
 
@@ -407,3 +408,11 @@ def draw_hierarchy(
 ) -> Figure:
     """The splits from `top` down, as far as `tips`."""
     return _HierarchyFigure(sheet, hierarchy, top, tips, asides or Asides()).draw()
+
+
+def draw_plane(sheet: Sheet, hierarchy: HierarchyData) -> Figure:
+    """The words in a plane, in the tree's colours."""
+    hierarchy.require_read("has distances that can be mapped")
+    styles = CategoryStyles(hierarchy.categories)
+    gaps, fit, notes = hierarchy.measurement.gaps, hierarchy.structure.fit, [hierarchy.settings]
+    return draw_map(sheet, hierarchy.words, gaps, fit, styles.of_word, styles.names, notes, hierarchy.noun)

@@ -421,6 +421,7 @@ def _of_words(
     prompts = [tokens for context in by_context for tokens in context.tokens[: len(words)]]
     lengths = tuple(map(len, prompts[: len(words)]))
     structure = judge_structure(spread_of(reading.gaps, np.array(lengths)), familiarity, words)
+    structure = structure.with_shape(reading.gaps, np.array(lengths))
     return MeasuredTree(reading, structure, moved_most(setup, reading.tree, likely), prompts, lengths)
 
 
@@ -435,7 +436,9 @@ def _of_labels(
         prompts += tokens[0], max(tokens, key=len)
         lengths.append(2 ** round(np.log2(np.median([len(prompt) for prompt in tokens]))))
     reading, likely, distinctness = measure_labels(setup, method, contexts, examples, with_layers=n_cut > 0)
-    structure = judge_labels(spread_of(reading.gaps, np.ones(len(lengths))), distinctness, reading.words)
+    unsorted = np.ones(len(lengths), int)  # a set has no one length to allow for
+    structure = judge_labels(spread_of(reading.gaps, unsorted), distinctness, reading.words)
+    structure = structure.with_shape(reading.gaps, unsorted)
     return MeasuredTree(reading, structure, moved_most(setup, reading.tree, likely), prompts, tuple(lengths))
 
 

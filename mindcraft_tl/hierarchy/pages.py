@@ -18,7 +18,15 @@ from ..base.text import printable
 from . import text
 from .agreement import Agreement
 from .data import HierarchyData
-from .figure import ONE_A_LINE, CategoryStyles, TreeLayout, draw_hierarchy, lay_out, read_by_block
+from mindcraft_tl.hierarchy.figure import (
+    ONE_A_LINE,
+    CategoryStyles,
+    TreeLayout,
+    draw_hierarchy,
+    draw_plane,
+    lay_out,
+    read_by_block,
+)
 from .tree import Split, opened_splits, side_name
 from ..show.figure import Sheet, centred
 from mindcraft_tl.show.report import (
@@ -108,8 +116,11 @@ def report_page(hierarchy: HierarchyData, tests: Sequence[Agreement], table: Mar
     summary = element("p", str(text.summary(hierarchy, tests)), id="summary")
     figure = figure_markup(lambda: draw_hierarchy(Sheet(caption=False), hierarchy), "the tree of the words")
     contexts = [element("li", printable(str(context), 400)) for context in hierarchy.contexts]
+    in_a_plane = []
+    if hierarchy.structure.fit.order:
+        in_a_plane.append(figure_markup(lambda: draw_plane(Sheet(), hierarchy), "the words in a plane"))
     sections = {
-        "": [summary, figure],
+        "": [summary, *in_a_plane, figure],
         "Against the categories": [result_markup(test, hierarchy.notes) for test in tests],
         "Splits": [table, *_close_ups(hierarchy)],
         "Contexts": [element("ol", *contexts, id="contexts", start="0")],
@@ -209,7 +220,7 @@ def _picture_markup(hierarchy: HierarchyData, top: Split, layout: TreeLayout, st
 _frame = template("""{{ style }}<div class="mc mc-hierarchy">
 <div class="mc-find"><input type="search" placeholder="Find a word" aria-label="Find a word">
 <span class="mc-found mc-muted" aria-live="polite"></span></div>
-{% if hierarchy.structure.found is false %}<p><b>No structure was found: {{ hierarchy.structure.reason }}.</b></p>\
+{% if hierarchy.warning %}<p><b>{{ hierarchy.warning }}</b></p>\
 {% endif %}
 <div class="mc-picture" tabindex="0">{{ picture }}</div>
 <div class="mc-split" aria-live="polite"></div>

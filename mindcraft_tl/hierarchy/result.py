@@ -26,7 +26,7 @@ from . import text
 from .agreement import Agreement, CoarseBeforeFine, score_order, score_shape, taxonomy_tests
 from .contexts import pairs_across
 from .data import HierarchyData
-from .figure import draw_hierarchy
+from .figure import draw_hierarchy, draw_plane
 from .files import newick, read_hierarchy, sorted_linkage, write_hierarchy
 from .placing import Placement, misfits, place
 from .tree import Array, Cluster, PairLayers, Parting, Split, nest, square
@@ -201,8 +201,8 @@ class ConceptHierarchy(HierarchyData, Result):
         lines = []
         if len(self.contexts) == 1:
             lines.append(printable(str(self.contexts[0]), 400))
-        if self.structure.found is False:
-            lines.append(f"No structure was found: {self.structure.reason}.")
+        if self.warning:
+            lines.append(self.warning)
         return "\n".join([*lines, *text.outline(self), *map(printable, self.notes)])
 
     @property
@@ -231,6 +231,15 @@ class ConceptHierarchy(HierarchyData, Result):
         `split` draws only what is under that split. `rows` is the most groups to draw; past 60 words it is 28.
         """
         return draw_hierarchy(Sheet(ax, caption), self, self.number_of(split), _check_rows(rows))
+
+    def plot_map(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """The words in a plane, with any line or ring traced. The caption says how much the plane leaves out.
+
+        Args:
+            ax: Axes or a subfigure to draw on. By default, a new figure.
+            caption: Whether to write the caption.
+        """
+        return draw_plane(Sheet(ax, caption), self)
 
     def explore(self, *, split: int | Split = 0, rows: int | None = None) -> "HierarchyView":
         """A widget that finds words and shows any split up close. `split` and `rows` are as in `plot`."""
@@ -274,7 +283,7 @@ class ConceptHierarchy(HierarchyData, Result):
             "earlier": self.scoring.earlier,
             "tau": self.tau,
             "n_layers": self.n_layers,
-            "structure": asdict(self.structure),
+            "structure": asdict(self.structure) | {"shape": self.structure.shape},
             "splits": [split.to_dict() for split in self.splits],
             "run": asdict(self.run),
             "provenance": asdict(self.provenance),

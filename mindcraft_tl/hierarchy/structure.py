@@ -8,13 +8,14 @@ __all__ = ['MADE_UP', 'MADE_UP_CONTEXTS', 'CONSISTENT', 'FAMILIAR', 'CLEAR', 'ST
 
 # %% ../../nbs/hierarchy/structure.ipynb #f770f7e1
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import bdtr
 
+from .shape import Shape, ShapeFit, judge_shape
 from .tree import Array, Join, Tree, square, supported
 
 # %% ../../nbs/hierarchy/structure.ipynb #087d3ec8
@@ -83,6 +84,22 @@ class Structure:
     consistency: float | None
     familiarity: float | None  # the words' median
     unfamiliar: tuple[str, ...]  # those that the model treats much as it does made-up ones
+    fit: ShapeFit = ShapeFit()  # how well a tree, a line and a ring fit, under "read"
+
+    @property
+    def shape(self) -> Shape | None:
+        """Either "tree", "line" or "ring"; or `None` where no structure was found."""
+        if self.fit.order:
+            return self.fit.shape
+        return "tree" if self.found else None
+
+    def with_shape(self, gaps: Float[Array, "context pair"], lengths: Int[Array, " word"]) -> "Structure":
+        """A line or a ring counts as structure, although only a few of the contexts may show it."""
+        familiar = self.familiarity is not None and self.familiarity >= FAMILIAR
+        fit = judge_shape(gaps, lengths).given(self.found, familiar)
+        if fit.order:
+            return replace(self, found=True, reason=f"they lie on a {fit.shape}", fit=fit)
+        return replace(self, fit=fit)
 
 
 def _verdict(spread: Spread | None, familiarity: float | None, n_words: int) -> tuple[bool | None, str]:

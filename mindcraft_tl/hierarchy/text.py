@@ -16,6 +16,7 @@ from ..base.conversations import Prompt
 from ..base.text import in_words, plural, printable
 from .agreement import Agreement
 from .data import HierarchyData
+from .shape import shape_doubt, shape_method, shape_sentence
 from .tree import DRAWS, Split, opened_splits, side_name
 from ..show.prose import Methods, Prose, methods_section, model_phrase
 from ..show.table import Column, interval_columns
@@ -127,10 +128,15 @@ def _root_sentence(splits: Sequence[Split]) -> str:
 
 
 def _findings(hierarchy: HierarchyData, tests: Sequence[Agreement]) -> Iterator[str]:
+    fit = hierarchy.structure.fit
+    if fit.order:
+        yield shape_sentence(hierarchy.words, fit, hierarchy.noun)
     yield f"In {printable(hierarchy.provenance.model)}, {_where_words_part(hierarchy)}."
-    if hierarchy.splits[0].height:
+    if hierarchy.splits[0].height and not fit.order:
         yield _root_sentence(hierarchy.splits)
-    if not tests:
+    if shape_doubt(fit):
+        yield shape_doubt(fit)
+    if not (tests or fit.order):
         yield f"Give categories, with a few {hierarchy.noun}s in each, to test the tree against them."
     for test in tests:
         yield test.summary()
@@ -203,6 +209,8 @@ def methods(hierarchy: HierarchyData) -> Methods:
             f"A split's support is the share of {DRAWS} trees, grown from resampled contexts, that have both of "
             "its sides, each with a Jaccard index of at least ¾."
         )
+    if hierarchy.structure.fit.tree is not None:
+        sentences.append(shape_method(hierarchy.structure.fit, len(hierarchy.words), hierarchy.noun))
     return methods_section(sentences, hierarchy.provenance, hierarchy.run)
 
 # %% ../../nbs/hierarchy/text.ipynb #bd02a9e4
@@ -224,7 +232,7 @@ def columns(hierarchy: HierarchyData) -> dict[str, Column]:
         "depth_low": Column("the lower end of the 95 % interval of the depth", "not measured", decimals=1),
         "depth_high": Column("its upper end", "not measured", decimals=1),
         "support": Column("the share of resampled trees that have both sides", "not measured", decimals=2),
-        "weak": Column("whether its support is below 0.7, or the words have no structure", "not measured"),
+        "weak": Column("whether its support is below 0.7, or the words form no tree", "not measured"),
         "size": Column(f"the {hierarchy.measurement.quantity} between the sides", uneven=True),
         "first_tokens": Column("the next tokens that the split moves most towards the first side"),
         "second_tokens": Column("the same for the second side"),

@@ -1,5 +1,6 @@
 """Trees, lines and rings whose truth is known, and their maps."""
 
+import calendar
 import json
 from collections import Counter
 from dataclasses import asdict
@@ -9,12 +10,13 @@ import matplotlib.style
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from pictures import assert_legible, by_gid
+from pictures import assert_legible, by_gid, visible_texts
 from planted_shapes import TRUTH, planted_gaps
 from planted_words import everyday
 from scipy.spatial.distance import pdist, squareform
 from scipy.stats import spearmanr
 
+import mindcraft_tl as mc
 from mindcraft_tl.hierarchy.figure import CategoryStyles
 from mindcraft_tl.hierarchy.shape import (
     ShapeFit,
@@ -198,3 +200,21 @@ def test_a_map_of_words_that_are_not_told_apart():
     figure = draw_map(Sheet(), list("abcd"), np.zeros((2, 6)), ShapeFit(), {}, [], [])
     assert_legible(figure)
     assert figure.caption == ["The model does not tell these words apart."]
+
+
+def test_gpt2_has_its_months_on_a_ring_and_its_numbers_on_a_line(gpt2, tmp_path):
+    months = list(calendar.month_name[1:])
+    mc.concept_hierarchy(gpt2, words=months, layers=False).save(tmp_path / "months.mchier")
+    ring = mc.ConceptHierarchy.load(tmp_path / "months.mchier")
+    around = np.array([months.index(ring.words[place]) for place in ring.structure.fit.order])
+    assert ring.structure.shape == "ring" and set(np.diff(around) % 12) in ({1}, {11})
+    assert ring.summary().startswith("These 12 words lie on a ring") and all(split.weak for split in ring.splits)
+    assert "lie on a ring" in repr(ring) and "a line and a ring" in ring.methods()
+    assert set(months) <= {text for text, _ in visible_texts(ring.plot_map())}
+    ring.report(tmp_path / "months.html")
+    assert "the words in a plane" in (tmp_path / "months.html").read_text()
+
+    years = mc.concept_hierarchy(gpt2, words=list(map(str, range(1980, 2004))), layers=False)
+    assert years.structure.shape == "line" and "The root" not in years.summary()
+    with pytest.raises(ValueError, match="Only today's method='read'"):
+        mc.concept_hierarchy(gpt2, "In {} we", months[:3], "raw").plot_map()
