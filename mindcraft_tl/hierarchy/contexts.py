@@ -76,11 +76,11 @@ CONTEXTS: dict[Kind, tuple[str, ...]] = {
         "Apart from {}, there is",
     ),
     "text": (
-        "Text: {}\nIt is about",
+        "Text: {}\nThe general subject is",
+        "{}\nThis is a matter of",
         '"{}" Topic:',
-        "{}\nTags:",
-        'She wrote, "{}" Her subject was',
-        "{}\nSee also:",
+        "{}\nRead more about",
+        "Text: {}\nTopic:",
     ),
 }
 
