@@ -26,6 +26,7 @@ from .heads.interventions import ablate_heads as ablate_heads
 from .heads.interventions import patch_heads as patch_heads
 from .heads.scan import scan_heads as scan_heads
 from .heads.sets import head_attention as head_attention
+from .hierarchy.check import split_check as split_check
 from .hierarchy.measure import concept_hierarchy as concept_hierarchy
 from .hierarchy.result import ConceptHierarchy as ConceptHierarchy
 from .lenses.accuracy import AnalogyScores as AnalogyScores

@@ -4,6 +4,7 @@ import pandas as pd
 import torch
 
 import mindcraft_tl as mc
+from mindcraft_tl.hierarchy.moving import split_direction
 
 TEXT, PAIRS = "The old pilot flew north at six.", "old/shy pilot/goose north/south"
 CONTEXTS = ["An {} dog ran.", "My {} cat sat.", "No {} fox hid.", "One {} hen ate."]
@@ -46,6 +47,12 @@ def steering(model, _):
     return mc.steering_check(model, mc.concept_direction(model, CONTEXTS, "old/shy"), CONTEXTS[:2]).steered
 
 
+def moved_split(model, _):
+    hierarchy = mc.concept_hierarchy(model, "a {} is", ["cat", "cot", "dog", "dig"], layers=False)
+    sides = ["cat", "cot"], ["dog", "dig"]
+    return mc.split_check(model, hierarchy, sides, 1).curves, split_direction(model, hierarchy, sides).after_blocks
+
+
 def study(model, folder):
     rows = pd.DataFrame({"text": [TEXT] * 2, "word": ["old", "north"], "replacement": ["shy", "south"]})
     return mc.study(model, rows, folder, method="stable").scores
@@ -84,6 +91,7 @@ CALLS = {
             fwd_hooks=mc.ablate_heads(model, HEADS, CONTEXTS, mean="overall"),
         ).distances
     ),
+    "moved split": moved_split,
     "probe": lambda model, _: mc.probe_check(model, CONTEXTS, "cat/dog").accuracy,
     "circuit": circuit,
     "steered text": steered_text,

@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['MAX_CONTEXTS', 'LAYERS', 'COUNTING', 'SPACES', 'KIND', 'VERSION', 'TENSORS', 'one_swap', 'read_prompts',
-           'fill_contexts', 'Sides', 'read_sides', 'mean_difference', 'layer_frame', 'check_space', 'check_strength',
-           'Direction', 'concept_direction', 'setup_for']
+           'fill_contexts', 'Sides', 'read_sides', 'mean_difference', 'layer_frame', 'draw_by_block', 'check_space',
+           'check_strength', 'Direction', 'concept_direction', 'setup_for']
 
-# %% ../../nbs/steering/directions.ipynb #bc03dcc3
+# %% ../../nbs/steering/directions.ipynb #30f9ab2b
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Real
@@ -19,6 +19,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from pydantic import TypeAdapter
 from torch import Tensor
 
@@ -27,7 +28,7 @@ from ..base.conversations import Conversation, Prompt, PromptLike, check_prompts
 from ..base.records import Bos, Chat, Provenance, Run
 from ..base.storage import PathLike, damaged, read_result, write_result
 from ..base.swaps import Pair, Swap, find_word, parse_pairs
-from ..base.text import plural
+from ..base.text import plural, printable
 from ..model import sites
 from ..model.anatomy import Model
 from ..model.editing import Positions, check_positions, editing_at
@@ -35,8 +36,9 @@ from ..model.hooks import Hook, Hooks
 from ..model.identity import warn_if_processed
 from ..model.read import read
 from ..model.setup import Setup
-from ..show.figure import Sheet, Target, draw_curves
-from ..show.prose import describe
+from ..show.figure import Sheet, Target, drawing
+from ..show.palette import muted, pair_style
+from ..show.prose import caption_of, describe
 from ..show.result import Result
 from ..show.table import Column
 
@@ -76,7 +78,7 @@ def fill_contexts(contexts: PromptLike | Iterable[PromptLike], swap: Swap, at_le
             raise ValueError(f"In the context {str(text)[:40]!r}: {error}") from error
     return texts
 
-# %% ../../nbs/steering/directions.ipynb #ff130cfa
+# %% ../../nbs/steering/directions.ipynb #bcb41d73
 @dataclass(frozen=True)
 class Sides:
     """A direction points from the texts to the counterfactuals."""
@@ -84,12 +86,25 @@ class Sides:
     texts: tuple[Prompt, ...]
     counterfactuals: tuple[Prompt, ...]
     swap: Swap | None = None
+    split: str | None = None  # the sides of a hierarchy's split; then the states are those of the word's last token
 
     @property
     def paired(self) -> bool:
-        return len(self.texts) == len(self.counterfactuals)
+        return len(self.texts) == len(self.counterfactuals) and not self.split
+
+    @property
+    def definition(self) -> str:
+        """A sentence for a methods section."""
+        token = f"the word's last token, for the split “{printable(self.split)}”" if self.split else "the last token"
+        swap = f" In the former, “{self.swap.replacement}” stood for “{self.swap.word}”." if self.swap else ""
+        return (
+            f"The direction is the mean activation of {plural(len(self.counterfactuals), 'prompt')} less that of "
+            f"{plural(len(self.texts), 'other')}, at {token}.{swap}"
+        )
 
     def __str__(self) -> str:
+        if self.split:
+            return f"{self.split}, at the word's last token in {len(self.texts) + len(self.counterfactuals):,} prompts"
         if self.swap:
             return f"{self.swap} over {plural(len(self.texts), 'context')}"
         return f"from {plural(len(self.texts), 'prompt')} to {plural(len(self.counterfactuals), 'other')}"
@@ -141,16 +156,42 @@ def mean_difference(
     consistency = mean.flatten(1).norm(dim=-1) / lengths
     return mean, consistency.masked_fill(negligible | (not paired), torch.nan)
 
-# %% ../../nbs/steering/directions.ipynb #49d95c81
+# %% ../../nbs/steering/directions.ipynb #1fc7a4b5
 LAYERS = {
-    "layer": Column("the block whose input this is, counted from 0"),
-    "after_block": Column("the same place as a flow counts it: the block before, where −1 is the embedding"),
+    "layer": Column("the block whose input this is, which is after_block + 1"),
+    "after_block": Column("the block whose output this is, counted from 0 as in a flow; −1 is the embedding"),
 }
-COUNTING = "A layer is a block's input, so layer l is what a flow calls l − 1 (after_block)."
+COUNTING = "Blocks are counted from 0, as in a flow. After block −1 is the embedding."
 
 
 def layer_frame(n_layers: int) -> pd.DataFrame:
     return pd.DataFrame({"layer": range(n_layers), "after_block": range(-1, n_layers - 1)})
+
+
+@drawing
+def draw_by_block(
+    sheet: Sheet,
+    frame: pd.DataFrame,
+    panels: Mapping[str, Sequence[str]],
+    labels: Sequence[str],
+    notes: Sequence[str],
+    levels: Sequence[float] = (),
+) -> Figure:
+    """`panels` names the columns of `frame` that are drawn for each quantity, one for each label."""
+    page = sheet.page(5.2, 1.2 + 1.9 * len(panels), caption_of(notes))
+    by_block = frame.set_index("after_block")
+    for axes, (quantity, names) in zip(page.panels(len(panels), 1, sharex=True), panels.items(), strict=True):
+        lines = []
+        for index, name in enumerate(names):
+            lines += axes.plot(by_block[name].astype(float).dropna(), linewidth=1.2, **pair_style(index))
+        for level in levels:
+            axes.axhline(level, color=muted(), linestyle=":", linewidth=1, zorder=0)
+        axes.set_ylabel(quantity)
+        axes.ticklabel_format(axis="y", useOffset=False)
+    axes.set(xlabel="after block", xlim=(-1.5, len(frame) - 1.5))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    page.legend(lines, labels)
+    return page.figure
 
 # %% ../../nbs/steering/directions.ipynb #bd8c1e30
 SPACES = {"residual": sites.RESID_IN, "value": sites.VALUE}
@@ -173,9 +214,9 @@ def _project_out(x: Float[Tensor, "*batch d"], vector: Float[Tensor, " d"]) -> T
     unit = torch.nn.functional.normalize(vector, dim=0)
     return x - (x @ unit)[..., None] * unit
 
-# %% ../../nbs/steering/directions.ipynb #097a5640
+# %% ../../nbs/steering/directions.ipynb #d8d464de
 KIND = "concept direction"
-VERSION = 1
+VERSION = 2  # the first had no `Sides.split`
 TENSORS = ("residual", "value", "after_blocks", "residual_consistency", "value_consistency")
 
 
@@ -187,14 +228,14 @@ class _DirectionRecord:
     run: Run
     provenance: Provenance
 
-# %% ../../nbs/steering/directions.ipynb #61a018e1
-_UNDEFINED = "the two sides do not differ here yet, or are lists of unequal lengths"
+# %% ../../nbs/steering/directions.ipynb #1eb8ce5b
+_UNDEFINED = "the two sides do not differ here yet, or are not pairs of prompts"
 _CONSISTENCY = Column("that length over the mean length: 1 if all pairs agree", dash=_UNDEFINED)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Direction(Result):
-    """A mean difference at each layer. Made by `concept_direction` or `Direction.load`."""
+    """A mean difference at each layer. Made by `concept_direction`, a hierarchy's `direction`, or `load`."""
 
     sides: Sides
     run: Run
@@ -234,7 +275,7 @@ class Direction(Result):
         space: str = "residual",
         pos: Positions = -1,
     ) -> Hook:
-        """A hook that adds `strength` times the direction, to the input of `layer` or the output of `after_block`.
+        """A hook that adds `strength` times the direction, to the output of `after_block` or the input of `layer`.
 
         `pos` counts in the prompt. -1 is its last token and every generated one.
         """
@@ -254,12 +295,14 @@ class Direction(Result):
             frame[f"{space}_consistency"] = pd.array(getattr(self, f"{space}_consistency").tolist(), dtype="Float64")
         return frame
 
+    def table(self) -> pd.DataFrame:
+        return self.to_frame().drop(columns="layer")
+
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        frame = self.to_frame()
-        panels = {"norm": [frame[f"{space}_norm"].tolist() for space in SPACES]}
-        if self.sides.paired:
-            panels["consistency"] = [self.residual_consistency.tolist(), self.value_consistency.tolist()]
-        return draw_curves(Sheet(ax, caption), panels, list(SPACES), self.notes)
+        panels = {}
+        for quantity in ("norm", "consistency") if self.sides.paired else ("norm",):
+            panels[quantity] = [f"{space}_{quantity}" for space in SPACES]
+        return draw_by_block(Sheet(ax, caption), self.to_frame(), panels, list(SPACES), self.notes)
 
     def save(self, path: PathLike) -> None:
         """To one file, by convention `.mcdirection`."""
@@ -285,11 +328,11 @@ class Direction(Result):
         if (layer is None) == (after_block is None):
             raise TypeError("Give either layer, a block's input, or after_block, a block's output as a flow counts it.")
         check_space(space)
-        if after_block is not None and space == "residual":
-            block = whole_number("after_block", after_block, 0, last)
-            return block, sites.RESID_OUT, self.after_blocks[block]
-        if after_block is not None:  # a block's values are made from the output of the one before
-            layer = whole_number("after_block", after_block, 0, last - 1) + 1
+        if after_block is not None:
+            block = whole_number("after_block", after_block, -1, last if space == "residual" else last - 1)
+            if space == "residual" and block >= 0:
+                return block, sites.RESID_OUT, self.after_blocks[block]
+            layer = block + 1  # whose input is the embedding, or whose values are made from that output
         layer = whole_number("layer", layer, 0, last)
         vector = getattr(self, space)[layer]
         if vector.isnan().any():

@@ -9,8 +9,9 @@ import pytest
 import tiny
 import torch
 from explained import assert_explained
-from pictures import assert_legible
+from pictures import assert_legible, by_gid
 from plain_heads import plain_llama  # noqa: F401
+from tests.model.test_hooks import state
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.storage import write_result
@@ -46,7 +47,7 @@ def test_two_lists_give_the_difference_of_their_means(model, llama_hf):
     np.testing.assert_allclose(direction.residual[1:], direction.after_blocks[:-1], atol=1e-6)
     frame = direction.to_frame()
     assert frame["residual_consistency"].isna().all() and frame["after_block"].tolist() == [-1, 0, 1, 2]
-    assert "a flow calls l − 1" in repr(direction) and "from 3 prompts to 2" in repr(direction)
+    assert "layer" not in direction.table() and "from 3 prompts to 2" in repr(direction)
     chats = [[[{"role": "user", "content": text}] for text in side] for side in (SAD, GLAD)]
     spoken = mc.concept_direction(model, *chats)
     typed = [[f"[{text}]>" for text in side] for side in (SAD, GLAD)]
@@ -155,11 +156,63 @@ def test_a_text_ends_at_a_stop_token_and_is_shown_as_text(tiny_folder):
     result = mc.steer(model, direction, "<b>$x$", 2, [8], max_new_tokens=6)
     frame, page = result.to_frame(), result._repr_mimebundle_()["text/html"]
     assert frame["steered"][0] == "" != frame["steered"][1] and frame["perplexity"].isna().tolist() == [True, False]
-    assert "&lt;b&gt;$x$" in page and "nothing written" in page and "after block 2, as a flow counts" in repr(result)
+    assert "&lt;b&gt;$x$" in page and "nothing written" in page and "after block 2, counted from 0" in repr(result)
     marked_up = replace(result, _rows=frame.assign(steered="<b>hot</b>"))
     assert "&lt;b&gt;hot" in marked_up._repr_mimebundle_()["text/html"]
     assert_explained(result)
     assert_legible(result.plot())
+
+
+def test_a_word_as_pos_is_its_last_token_in_each_prompt(model, llama_hf):
+    direction, ends = mc.concept_direction(model, SAD, GLAD), {TEXT: 7, "A day or so": 5}
+    result = mc.steer(model, direction, list(ends), 0, 9, max_new_tokens=6, pos="day")
+    for (text, end), written in zip(ends.items(), result.to_frame()["steered"][1::2], strict=True):
+        expected, _ = plain_writing(llama_hf, model.to_tokens(text), 0, 9 * direction.after_blocks[0], [end])
+        assert written == tiny.tokenizer().decode(expected)
+    assert "the last token of “day”" in result.methods() and "changed 2 of 2" in result.summary()
+    for prompts, message in [([TEXT, "The Day"], "Did you mean 'Day'"), ("day by day", r"pos=\[3, 10\]")]:
+        with pytest.raises(ValueError, match=message):
+            mc.steer(model, direction, prompts, 0, pos="day")
+
+
+def test_a_score_is_tabled_drawn_and_summed_up(model):
+    direction, prompts = mc.concept_direction(model, SAD, GLAD), [f"Day {number}" for number in range(6)]
+    result = mc.steer(model, direction, prompts, 1, [2], max_new_tokens=3, score=lambda text: sum(map(ord, text)))
+    frame = result.to_frame()
+    for text, score in (("steered", "score"), ("random", "random_score")):
+        assert frame[score].tolist() == [sum(map(ord, written)) for written in frame[text]]
+        (line,) = by_gid(result.plot(), score)
+        np.testing.assert_allclose(line.get_ydata(), [frame[score][::2].mean(), frame[score][1::2].mean()])
+    assert_explained(result)
+    assert_legible(result.plot())
+
+    def summary(gains, perplexity=5):
+        rows = frame.assign(perplexity=[5, perplexity] * 6, repeats=0, random_score=0, score=np.repeat(gains, 2))
+        return replace(result, _rows=rows).summary()
+
+    assert "does differ from" in summary([5, 6, 5, 4, 6, 5]) and "cannot be told" in summary([5, -6, 5, -4, 6, -5])
+    assert "does not change the score" in summary([0] * 6) and "breaks at strength 2" in summary([1] * 6, 99)
+    for score, error in ((3, TypeError), (str, ValueError), (lambda text: np.nan, ValueError)):
+        with pytest.raises(error, match="score"):
+            mc.steer(model, direction, TEXT, 1, 1, max_new_tokens=1, score=score)
+
+
+def test_line_breaks_and_indentation_are_shown(model):
+    result = mc.steer(model, mc.concept_direction(model, SAD, GLAD), TEXT, 1, 1, max_new_tokens=1)
+    code = replace(result, _rows=result.to_frame().assign(steered="if a:\n\tb\n\n  c\x1b"))
+    assert "    if a:\n        b\n\n      c\\x1b\n" in repr(code)
+    assert 'pre-wrap">if a:\n    b\n\n  c\\x1b<' in code._repr_mimebundle_()["text/html"]
+
+
+def test_the_check_counts_after_block_and_can_say_no(model):
+    direction = mc.concept_direction(model, SAD[:1], GLAD[:1])
+    check = mc.steering_check(model, direction, SAD[:1], GLAD[:1])
+    assert check.plot().axes[0].lines[0].get_xdata().tolist() == check.table()["after_block"].tolist() == [-1, 0, 1, 2]
+    assert "layer" not in check.table() and "1 of which built the direction" in check.methods()
+    working = replace(check, steered=torch.tensor([0, 0.2, 0.9, 0.3]), random=torch.zeros(1, 4))
+    assert "steers the next token. At best, after block 1, it brings about 90 %" in working.summary()
+    assert "does not steer" in replace(working, random=torch.ones(1, 4)).summary()
+    assert direction.add(after_block=-1)[0] == direction.add(0)[0]
 
 
 def test_a_flows_layer_is_where_steering_works(gpt2):
@@ -182,7 +235,7 @@ def test_saving_and_loading(tiny_folder, tmp_path):
         texts = [mc.steer(model, each, "Hi", 3, 2, max_new_tokens=2).to_frame() for each in (loaded, direction)]
         assert texts[0].equals(texts[1])
     path.write_bytes(path.read_bytes()[:-1] + b"!")
-    write_result(tmp_path / "new", "concept direction", 2, "{}", {"other": torch.zeros(1)})
+    write_result(tmp_path / "new", "concept direction", 3, "{}", {"other": torch.zeros(1)})
     write_result(tmp_path / "bare", "concept direction", 1, "{}", {"other": torch.zeros(1)})
     for name, message in [(path.name, "checksum"), ("new", "Upgrade"), ("bare", "incomplete")]:
         with pytest.raises(ValueError, match=message):
@@ -209,7 +262,7 @@ def test_bad_input(tiny_folder):
         (lambda: mc.concept_direction(model, SAD, [{"role": "user", "content": "a"}]), ValueError, "chat=True"),
         (lambda: direction.add(), TypeError, "either layer"),
         (lambda: direction.add(1, after_block=1), TypeError, "either layer"),
-        (lambda: direction.add(after_block=3, space="value"), ValueError, "from 0 to 2"),
+        (lambda: direction.add(after_block=3, space="value"), ValueError, "from -1 to 2"),
         (lambda: direction.add(1, pos="last"), TypeError, "pos must be"),
         (lambda: model.run_with_hooks("abc", fwd_hooks=[direction.add(1, pos=4)]), ValueError, "prompt has 4 tokens"),
         (lambda: mc.steering_check(model, direction, TEXT), ValueError, "counterfactuals="),
