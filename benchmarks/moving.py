@@ -2,8 +2,8 @@
 
     python benchmarks/moving.py [--model NAME]
 
-The words are ten of each of six classes of BLESS (Baroni and Lenci, 2011), in ../shared, drawn with a fixed seed. The
-peer runs each context's words as one batch for each vector, and unembeds only their last tokens.
+The words are ten of each of six classes of BLESS (Baroni and Lenci, 2011), in ../shared, drawn with a fixed seed; it
+has only nine trees. The peer runs a context's words as one batch for each vector, and unembeds only their last tokens.
 """
 
 from pathlib import Path
@@ -29,8 +29,8 @@ SPLITS = {
 
 
 def words_of(classes: list[str]) -> list[str]:
-    table = pd.read_csv(BLESS).dropna()
-    return [word for name in classes for word in table[table["category"] == name]["word"].sample(10, random_state=0)]
+    shuffled = pd.read_csv(BLESS).dropna().sample(frac=1, random_state=0)
+    return [word for name in classes for word in shuffled[shuffled["category"] == name]["word"][:10]]
 
 
 @torch.no_grad()

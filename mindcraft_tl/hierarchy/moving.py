@@ -6,7 +6,7 @@
 __all__ = ['SplitLike', 'MOST_FITTED', 'READ_AT_ONCE', 'SITES', 'TwoSets', 'two_sets', 'Sample', 'draw_sample', 'contexts_of',
            'replay_hierarchy', 'split_direction', 'held_out_edits', 'move_splits', 'share_left']
 
-# %% ../../nbs/hierarchy/moving.ipynb #5584a986
+# %% ../../nbs/hierarchy/moving.ipynb #8ee3c2ef
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from ..base.progress import progress_bar
 from ..base.tokens import Tokens
 from .contexts import N_CUT, fill_in
 from .data import HierarchyData
-from .tree import Array, Parting, Split, short_name
+from .tree import Array, Parting, Split, pairs_between, short_name
 from ..model import sites
 from ..model.anatomy import Model
 from ..model.cut import uncut
@@ -37,7 +37,7 @@ from ..model.trial import Patch, Trial
 from ..steering.check import with_random
 from ..steering.directions import Direction, Sides, mean_difference
 
-# %% ../../nbs/hierarchy/moving.ipynb #14d40ddc
+# %% ../../nbs/hierarchy/moving.ipynb #a69cb1a3
 SplitLike: TypeAlias = int | Parting | tuple[str | Iterable[str], str | Iterable[str]]
 
 
@@ -48,7 +48,7 @@ class TwoSets:
     first: Int[Array, " a"]
     second: Int[Array, " b"]
     name: str
-    number: int | None = None  # if it is one of the tree's
+    number: int | None  # if it is one of the tree's
 
     @property
     def leaves(self) -> Int[Array, " leaf"]:
@@ -62,21 +62,21 @@ class TwoSets:
 def two_sets(hierarchy: HierarchyData, split: SplitLike) -> TwoSets:
     if isinstance(split, Parting) and not isinstance(split, Split):
         split = split.sides
-    number = None
     if isinstance(split, list | str) or (isinstance(split, tuple) and len(split) != 2):
         raise TypeError(
             f"A split is its number, one of `.splits`, or a tuple of two lists of {hierarchy.noun}s such as "
             f"(birds, mammals); not {split!r:.60}."
         )
     if not isinstance(split, tuple):
-        number = hierarchy._number(split)  # type: ignore[attr-defined]
-        split = hierarchy.splits[number].sides
+        split = hierarchy.splits[hierarchy._number(split)].sides  # type: ignore[attr-defined]
     first, second = map(hierarchy._places, split)  # type: ignore[attr-defined]
     if not (len(first) and len(second)) or set(first) & set(second):
         raise ValueError(
             f"Give two sets of {hierarchy.noun}s, neither of them empty, with no {hierarchy.noun} in both."
         )
-    return TwoSets(first, second, short_name(hierarchy.measurement.sides(first, second), 60), number)
+    name = short_name(hierarchy.measurement.sides(first, second), 40)
+    number = hierarchy.measurement.tree.split_with(pairs_between(first, second, len(hierarchy.words)))
+    return TwoSets(first, second, name, number)
 
 # %% ../../nbs/hierarchy/moving.ipynb #f4b0a2eb
 @dataclass(frozen=True, eq=False)

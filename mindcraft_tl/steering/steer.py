@@ -153,7 +153,7 @@ COLUMNS = {
 }
 ARMS = {"steered": "", "random": "random_"}  # the columns of text, with the prefix of their measures
 
-# %% ../../nbs/steering/steer.ipynb #7da6c630
+# %% ../../nbs/steering/steer.ipynb #d4eb956a
 def _measures(row: Any, arm: str) -> str:
     prefix = ARMS[arm]
     score = f"score {row[f'{prefix}score']:.3g}, " if "score" in row else ""
@@ -180,7 +180,7 @@ def _text_lines(row: Any) -> Iterator[str]:
 _table = template("""
 <div class="mathjax_ignore tex2jax_ignore">
 {% for lines, rows in prompts %}
-<p>{% for line in lines %}<b>{{ line }}</b><br>{% endfor %}</p>
+<p>{% for line in lines %}<b style="white-space: pre-wrap">{{ line }}</b><br>{% endfor %}</p>
 <table style="width: 100%; max-width: 64em; table-layout: fixed">
 <tr><th style="width: 6em; text-align: left">strength</th>
 <th style="text-align: left">with the direction</th><th style="text-align: left">with a random one</th></tr>
@@ -276,7 +276,7 @@ def _findings(frame: pd.DataFrame) -> Iterator[str]:
     else:
         yield from _score_sentences(frame, list(typical.index[~broken]))
 
-# %% ../../nbs/steering/steer.ipynb #1536a667
+# %% ../../nbs/steering/steer.ipynb #a245ff73
 @dataclass(frozen=True, eq=False, repr=False)
 class SteeredTexts(Result):
     """What a model wrote at each strength of a direction, and of a random one. Made by `steer`."""
@@ -348,7 +348,9 @@ class SteeredTexts(Result):
     def _by_prompt(self) -> Iterator[tuple[list[str], list[Any]]]:
         """The lines of each prompt, and its rows."""
         for prompt, (_, rows) in zip(self.prompts, self._rows.groupby("prompt"), strict=True):
-            yield prompt_lines(prompt), rows.to_dict("records")
+            is_short_text = isinstance(prompt, str) and len(prompt) <= 400
+            lines = _readable(str(prompt)).splitlines() if is_short_text else prompt_lines(prompt)
+            yield lines, rows.to_dict("records")
 
     def __repr__(self) -> str:
         lines = []

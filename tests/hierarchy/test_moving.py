@@ -115,7 +115,7 @@ def test_moved_random_and_kept_equal_whole_passes(model, whole, hooks):
     np.testing.assert_allclose([check.moved[0], check.random[0]], [moved[0], np.mean(moved[1:])], atol=1e-4)
     both = edits[0][0] | edits[0][1]
     kept = [whole.left(as_leaves(*split.sides), (both, both)) for split in hierarchy.splits]
-    np.testing.assert_allclose(check.kept[0], kept, atol=1e-3)
+    np.testing.assert_allclose(check.kept[0], [*kept, 1 - 2 * moved[0]], atol=1e-3)
     assert abs(moved[0]) > 0.005 and np.ptp(kept) > 0.01
 
 
@@ -124,7 +124,7 @@ def test_the_block_is_chosen_on_words_that_are_not_scored(llama, hierarchy, whol
     for seed in range(4):
         check = mc.split_check(llama, hierarchy, (A, B), seed=seed)
         scored, others = set(check.scored.texts), set(check.chosen_on)
-        assert scored.isdisjoint(others) and scored | others == set(WORDS)
+        assert scored.isdisjoint(others) and scored | others >= {*A, *B}
         alone = as_leaves(others & set(A), others & set(B))
         assert check.after_block == np.argmin([whole.left(alone, whole.edited(alone, block)) for block in range(3)])
         blocks.add(check.after_block)
@@ -183,6 +183,16 @@ def test_the_summary_says_when_an_edit_is_not_selective(planted):
     kept = check.kept.clone()
     kept[0, 0] = 0.7
     assert "not selective: the most changed split above it keeps 70 %" in replace(check, kept=kept).summary()
+
+
+def test_two_sets_of_ones_own_are_measured_too(planted):
+    """The tree's root holds more words than `coarse`, so that is a split of its own."""
+    fine = ["ax1", "ax2"], ["ay1", "ay2"]
+    coarse = fine[0] + fine[1], ["bx1", "by1"]
+    check = mc.split_check(*planted, [coarse, fine, planted[1].splits[1].sides], 0)
+    assert check.to_frame()["split"].tolist() == ["A", "B", "1"] and check.labels[-2:] == ["A", "B"]
+    assert check.relations[:2, -2:].tolist() == [["across", "below"], ["above", "across"]]
+    np.testing.assert_allclose(check.kept[1, -2:], [1, -1], atol=0.05)
 
 
 def test_a_splits_direction_is_an_ordinary_one(llama, hierarchy, whole, tmp_path):

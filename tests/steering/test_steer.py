@@ -11,7 +11,6 @@ import torch
 from explained import assert_explained
 from pictures import assert_legible, by_gid
 from plain_heads import plain_llama  # noqa: F401
-from tests.model.test_hooks import state
 
 import mindcraft_tl as mc
 from mindcraft_tl.base.storage import write_result
