@@ -39,6 +39,7 @@ website:
       - section: How does it group words?
         contents:
           - nbs/tutorials/taxonomy.ipynb
+          - nbs/tutorials/research.ipynb
           - docs/hierarchy.md
       - section: Where do these differ?
         contents:

@@ -33,7 +33,6 @@ from mindcraft_tl.hierarchy.moving import (
     contexts_of,
     draw_sample,
     move_splits,
-    replay_hierarchy,
     share_left,
     two_sets,
 )
@@ -433,7 +432,7 @@ def split_check(
         after_block = whole_number("after_block", after_block, 0, last)
     tree = [two_sets(hierarchy, split) for split in hierarchy.splits]
     moved = _default_splits(hierarchy, tree) if splits is None else _given_splits(hierarchy, splits)
-    setup = replay_hierarchy(model, hierarchy, fwd_hooks)
+    setup = hierarchy.replayed(model, fwd_hooks)
 
     sample = _sample_for(hierarchy, moved, tree, seed)
     if after_block is None:

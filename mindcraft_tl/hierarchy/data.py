@@ -25,9 +25,11 @@ from .contexts import Kind, fill_in, pair_of
 from .structure import Structure, driving_contexts, spelling_causes
 from .tree import Array, Parting, Sides, Split, Tree, pairs_between
 from .words import Taxonomy
+from ..model.anatomy import Model
 from ..model.effect import measure_effects
+from ..model.hooks import Hooks
 from ..model.read import ask
-from ..model.replay import within_rounding
+from ..model.replay import replay, within_rounding
 from ..model.setup import Setup
 from ..show.prose import describe
 from ..trees.method import Method
@@ -263,9 +265,13 @@ class HierarchyData:
                 "Build it again."
             )
 
-    def what_differs(self, setup: Setup) -> str:
-        """For a replay: empty if two of its words are still as far apart."""
+    def replayed(self, model: Model, fwd_hooks: Hooks) -> Setup:
+        """Its own setup, provided that `model` with `fwd_hooks` reproduces it."""
         self.require_read("can be run on the model again")
+        return replay(model, fwd_hooks, self, "hierarchy", self._what_differs)
+
+    def _what_differs(self, setup: Setup) -> str:
+        """Empty if two of its words are still as far apart."""
         stored = getattr(self.measurement, "probe", None)
         two = [self.members(word)[0] for word in self.words[:2]]
         if stored is None:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SplitLike', 'MOST_FITTED', 'READ_AT_ONCE', 'SITES', 'TwoSets', 'two_sets', 'Sample', 'draw_sample', 'contexts_of',
-           'replay_hierarchy', 'split_direction', 'held_out_edits', 'move_splits', 'share_left']
+           'split_direction', 'held_out_edits', 'move_splits', 'share_left']
 
 # %% ../../nbs/hierarchy/moving.ipynb #8ee3c2ef
 from collections import Counter, defaultdict
@@ -31,7 +31,6 @@ from ..model.hooks import Hooks
 from ..model.outputs import Outputs
 from ..model.patch import run_trials
 from ..model.read import read, word_positions
-from ..model.replay import replay
 from ..model.setup import Setup
 from ..model.trial import Patch, Trial
 from ..steering.check import with_random
@@ -68,8 +67,8 @@ def two_sets(hierarchy: HierarchyData, split: SplitLike) -> TwoSets:
             f"(birds, mammals); not {split!r:.60}."
         )
     if not isinstance(split, tuple):
-        split = hierarchy.splits[hierarchy._number(split)].sides  # type: ignore[attr-defined]
-    first, second = map(hierarchy._places, split)  # type: ignore[attr-defined]
+        split = hierarchy.splits[hierarchy.number_of(split)].sides
+    first, second = map(hierarchy.places_of, split)
     if not (len(first) and len(second)) or set(first) & set(second):
         raise ValueError(
             f"Give two sets of {hierarchy.noun}s, neither of them empty, with no {hierarchy.noun} in both."
@@ -156,10 +155,6 @@ def _prompts(setup: Setup, context: Prompt, sample: Sample) -> tuple[list[Tokens
         ends.append([word_positions(setup, prompt, (span,))[-1] for span in spans])
     return setup.tokens([prompt for prompt, _ in filled]), ends
 
-
-def replay_hierarchy(model: Model, hierarchy: HierarchyData, fwd_hooks: Hooks) -> Setup:
-    return replay(model, fwd_hooks, hierarchy, "hierarchy", hierarchy._what_differs)  # type: ignore[attr-defined]
-
 # %% ../../nbs/hierarchy/moving.ipynb #e22c368c
 MOST_FITTED = 200  # texts of each side
 READ_AT_ONCE = 50
@@ -186,7 +181,7 @@ def split_direction(model: Model, hierarchy: HierarchyData, split: SplitLike, fw
     A side of more than 200 words or examples is represented by a fixed sample of 200.
     """
     sets = two_sets(hierarchy, split)
-    setup = replay_hierarchy(model, hierarchy, fwd_hooks)
+    setup = hierarchy.replayed(model, fwd_hooks)
     contexts = contexts_of(hierarchy)
     sample = draw_sample(hierarchy, [sets], MOST_FITTED, seed=0)
     means, texts = [], []

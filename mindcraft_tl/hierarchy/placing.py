@@ -28,7 +28,6 @@ from .tree import DRAWS, Array, draw_weights, square
 from .words import Taxonomy, WordsLike, read_words
 from ..model.anatomy import Model
 from ..model.hooks import Hooks
-from ..model.replay import replay
 from ..model.setup import Setup
 from ..show.figure import Sheet, Target
 from ..show.prose import Methods, Prose, methods_of
@@ -198,8 +197,7 @@ def _placing_finding(frame: pd.DataFrame, noun: str) -> str:
 
 def place(model: Model, hierarchy: HierarchyData, words: str | Iterable[str], fwd_hooks: Hooks = ()) -> Placement:
     given = _check_new_words(words, len(hierarchy.words))
-    hierarchy.require_read("can place a word")
-    setup = replay(model, fwd_hooks, hierarchy, "hierarchy", hierarchy.what_differs)
+    setup = hierarchy.replayed(model, fwd_hooks)
     space = " " if all(word.startswith(" ") for word in hierarchy.words) else ""  # for a slot with none before it
     spellings = [space + word.strip() for word in given]
     distinct = list(dict.fromkeys(spellings))

@@ -28,18 +28,19 @@ from .contexts import pairs_across
 from .data import HierarchyData
 from .figure import draw_hierarchy, draw_plane
 from .files import newick, read_hierarchy, sorted_linkage, write_hierarchy
+from .moving import SplitLike, split_direction
 from .placing import Placement, misfits, place
 from .tree import Array, Cluster, PairLayers, Parting, Split, nest, square
 from .words import WordsLike
 from ..model.anatomy import Model
 from ..model.hooks import Hooks
 from ..model.read import ask
-from ..model.replay import replay
 from ..show.figure import Sheet, Target
 from ..show.prose import Methods, Prose
 from ..show.report import table_markup
 from ..show.result import Result
 from ..show.table import Column
+from ..steering.directions import Direction
 from ..trees.readers import Readers, WhichLayers, find_readers
 
 if TYPE_CHECKING:  # `pages` needs anywidget, which is slow to import
@@ -157,6 +158,23 @@ class ConceptHierarchy(HierarchyData, Result):
         """
         return place(model, self, words, fwd_hooks)
 
+    def direction(self, model: Model, split: SplitLike, *, fwd_hooks: Hooks = ()) -> Direction:
+        """The direction from the first side of a split to its second, at the word's last token.
+
+        Args:
+            model: The model that made the hierarchy.
+            split: Its number, the split itself, or a tuple of two lists of the hierarchy's words.
+            fwd_hooks: The hooks that the hierarchy was made with.
+
+        Returns:
+            An ordinary `mc.Direction`. Add it at a word, and test it with `mc.split_check`.
+
+        Example:
+            >>> to_mammal = hierarchy.direction(model, (["owl", "duck"], ["dog", "cow"]))
+            >>> mc.steer(model, to_mammal, "The eagle is a kind of", after_block=6, pos="eagle")
+        """
+        return split_direction(model, self, split, fwd_hooks)
+
     # The heads behind a split
 
     def readers(
@@ -178,7 +196,7 @@ class ConceptHierarchy(HierarchyData, Result):
         split = self.splits[self.number_of(split)]
         n_pairs = whole_number("n_pairs", n_pairs, 1, 1_000)
         self.require_read("has heads that read a word")
-        setup = replay(model, fwd_hooks, self, "hierarchy", self.what_differs)
+        setup = self.replayed(model, fwd_hooks)
         if layers is None:
             layers = split.layer
         if layers is None:

@@ -50,6 +50,8 @@ def results(tiny_folder, tmp_path_factory):
         mc.sweep(tree, tau=[0.5, 0.99]),
         mc.steering_check(model, direction, ["our {} then"]),
         mc.probe_check(model, CONTEXTS, "red/old"),
+        mc.split_check(model, hierarchy, tuple(words.values()), 1),
+        hierarchy.place(model, ["9%", "a_c"]),
         *(hierarchy, hierarchy.agreement(), hierarchy.coarse_before_fine(), read, read.readers(model, 0, layers=1)),
         *(mc.compare({"a_1": each, "b%": each}) for each in (tree, flow, hierarchy)),
         mc.stability(model, tree, prefixes=["So. "]).variants,
