@@ -28,7 +28,7 @@ from .contexts import pairs_across
 from .data import HierarchyData
 from .figure import draw_hierarchy, draw_plane
 from .files import newick, read_hierarchy, sorted_linkage, write_hierarchy
-from .moving import SplitLike, split_direction
+from .moving import SplitLike, split_direction, two_sets
 from .placing import Placement, misfits, place
 from .tree import Array, Cluster, PairLayers, Parting, Split, nest, square
 from .words import WordsLike
@@ -180,7 +180,7 @@ class ConceptHierarchy(HierarchyData, Result):
     def readers(
         self,
         model: Model,
-        split: int | Split = 0,
+        split: SplitLike = 0,
         *,
         layers: WhichLayers | None = None,
         n_pairs: int = 6,
@@ -189,11 +189,12 @@ class ConceptHierarchy(HierarchyData, Result):
     ) -> Readers:
         """The heads that read a split's words, found by cutting one head at a time.
 
-        `model` and `fwd_hooks` must be those that made the hierarchy. `split` is one of `splits`, or its number.
+        `model` and `fwd_hooks` must be those that made the hierarchy. `split` is as for `direction`.
         `layers` are the blocks to try, or "all"; by default the split's own layer. The heads are tried on `n_pairs`
         pairs of words from its two sides. With `scores` from `find_heads`, each reader's kind is named.
         """
-        split = self.splits[self.number_of(split)]
+        sets = two_sets(self, split)
+        split = self.measurement.between(sets.first, sets.second)
         n_pairs = whole_number("n_pairs", n_pairs, 1, 1_000)
         self.require_read("has heads that read a word")
         setup = self.replayed(model, fwd_hooks)

@@ -8,7 +8,6 @@ import pytest
 import tiny
 import torch
 from plain_heads import plain_llama  # noqa: F401
-from tests.model.engine.test_hooks import state
 
 import mindcraft_tl as mc
 from tests.model.test_hooks import state

@@ -7,7 +7,6 @@ import plain_heads
 import pytest
 import tiny
 import torch
-from tests.model.engine.test_hooks import by_position, state
 
 import mindcraft_tl as mc
 from mindcraft_tl.heads.prompts import as_prompts

@@ -9,7 +9,6 @@ import torch
 from explained import assert_explained
 from pictures import assert_legible, visible_texts
 from plain_heads import plain_llama  # noqa: F401
-from tests.model.engine.test_hooks import by_position
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import mindcraft_tl as mc
