@@ -75,7 +75,8 @@ def large(model: Any) -> None:
         examples = {f"label {label}": numbered[label::20] for label in range(20)}
         start = perf_counter()
         peak = peak_extra_bytes(lambda given=examples: mc.concept_hierarchy(model, "{}\nTags:", examples=given))
-        rows.append({"texts": 20 * count, "seconds": f"{perf_counter() - start:.0f}", "extra MB": peak // 2**20})
+        seconds = perf_counter() - start
+        rows.append({"texts": f"{20 * count:,}", "seconds": f"{seconds:.0f}", "extra MB": f"{peak / 2**20:.0f}"})
     print_table(rows)
 
 

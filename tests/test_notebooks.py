@@ -105,3 +105,17 @@ def test_the_package_is_a_fresh_export(tmp_path):
         shutil.copy(ROOT / name, tmp_path / name)
     subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=tmp_path, check=True)
     assert modules(tmp_path) == modules(ROOT)
+
+
+@pytest.mark.parametrize(
+    ("notebook", "kind", "file"),
+    [
+        ("index", "ConceptHierarchy", "everyday.mchier"),
+        ("tutorials/taxonomy", "ConceptHierarchy", "everyday.mchier"),
+        ("tutorials/heads", "HeadScores", "gpt2.mcheads"),
+    ],
+)
+def test_a_tutorials_stored_text_is_that_of_its_stored_file(notebook, kind, file):
+    outputs = [output for cell in code_cells(ROOT / f"nbs/{notebook}.ipynb") for output in cell["outputs"]]
+    texts = ["".join(output.get("data", {}).get("text/plain", "")) for output in outputs]
+    assert repr(getattr(mc, kind).load(ROOT / "nbs/tutorials" / file)) in texts
