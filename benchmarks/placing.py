@@ -1,6 +1,6 @@
 """Placing words, and trees of labels: accuracy on public data, claims on labels that mean nothing, time and memory.
 
-    ./run exec python benchmarks/placing.py words | texts | large [--model NAME]
+    ./run exec python benchmarks/placing.py words | texts | coverage | large [--model NAME]
 
 The data are BLESS (Baroni and Lenci, 2011) and TruthfulQA (Lin, Hilton and Evans, 2022), in ../shared.
 """
@@ -12,9 +12,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from timing import peak_extra_bytes, print_table
 
 import mindcraft_tl as mc
+from mindcraft_tl.hierarchy.centres import TextSets, replicates, weigh
+from mindcraft_tl.hierarchy.contexts import CONTEXTS, fill_in
+from mindcraft_tl.hierarchy.reading import with_layers
+from mindcraft_tl.hierarchy.tree import Parting
+from mindcraft_tl.model.cut import cut, hidden_positions
+from mindcraft_tl.model.setup import Setup
 
 DATA = Path(__file__).resolve().parents[2] / "shared/data"
 STRANGERS = ["democracy", "sadness", "algebra", "lawyer", "river", "weekend", "guitar", "oxygen", "poem", "elbow"]
@@ -66,6 +73,44 @@ def texts(model: Any) -> None:
     print(f"Of {len(claims)} trees of labels dealt at random, {sum(claims)} are not called unstructured.")
 
 
+def coverage(model: Any) -> None:
+    """Of a depth's interval. All of two categories in the five contexts are the population, and both are resampled."""
+    setup, frame = Setup(model), questions()
+    pools = []
+    for label in ("Law", "Health"):
+        by_context = []
+        for context in CONTEXTS["text"]:
+            filled = [fill_in(context, text) for text in frame.text[frame.label == label]]
+            prompts = setup.tokens([prompt.text for prompt in filled])
+            hidden = [hidden_positions(setup, a.text, b, a.spans) for a, b in zip(filled, prompts, strict=True)]
+            outputs = cut(setup, prompts, hidden, range(model.cfg.n_layers))
+            weights, _ = weigh(setup, outputs[-len(prompts) :])
+            by_context.append(np.vstack([weights[None], outputs.features().unflatten(0, (-1, len(prompts)))]))
+        pools.append(np.array(by_context))  # [context, weights and then each layer's features, text, feature]
+
+    def parting(contexts: np.ndarray, samples: list[np.ndarray], seed: int) -> Parting:
+        means = []
+        for name, pool, rows in zip("ab", pools, samples, strict=True):
+            shares = TextSets.of({f"{name}{seed}": rows.tolist()}, len(contexts)).shares.numpy()
+            means.append(shares @ pool[:, :, rows][contexts])
+        weights, features = np.split(means[1] - means[0], [1], axis=1)
+        effects = (weights * features[:, :, :1]).sum(-1)
+        effects[..., 1:] += (weights[:, :, :1] * features[:, :, 1:]).sum(-1)
+        empty = Parting(sides=((), ()), sizes=np.zeros(1), curve=torch.zeros(1))
+        return with_layers(empty, replicates(effects.swapaxes(1, 2)), 0.5, 0)
+
+    truth = parting(np.arange(5), [np.arange(pool.shape[2]) for pool in pools], 0).depth
+    random, row = np.random.default_rng(0), {"% covered, by texts a label": "depth"}
+    for count in (3, 5, 12, 40):
+        covered = []
+        for run in range(400):
+            samples = [random.integers(pool.shape[2], size=count) for pool in pools]
+            ends = parting(random.integers(5, size=5), samples, run).depth_interval
+            covered += [ends[0] <= truth <= ends[1]] if ends else []
+        row[str(count)] = f"{100 * np.mean(covered):.1f}"
+    print_table([row])
+
+
 def large(model: Any) -> None:
     """Twenty labels, of 20 texts and of 200, in one context. The texts are questions with a number before them."""
     pool = list(questions().text[lambda text: text.str.len() < 50])
@@ -82,7 +127,7 @@ def large(model: Any) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["words", "texts", "large"])
+    parser.add_argument("task", choices=["words", "texts", "coverage", "large"])
     parser.add_argument("--model", default="openai-community/gpt2")
     options = parser.parse_args()
-    {"words": words, "texts": texts, "large": large}[options.task](mc.load(options.model))
+    {"words": words, "texts": texts, "coverage": coverage, "large": large}[options.task](mc.load(options.model))

@@ -48,7 +48,7 @@ from mindcraft_tl.hierarchy.contexts import (
     kind_for,
     pair_of,
 )
-from .data import KEPT, WordMeasurement, first_gap
+from .data import FEWEST_TEXTS, KEPT, WordMeasurement, first_gap
 from .examples import ExamplesLike, read_examples
 from .reading import Reading, split_effects
 from .result import ConceptHierarchy
@@ -304,6 +304,7 @@ def measure_labels(
                 kept.append(centres)
             bar.update()
 
+    counts = np.array([len(texts) for texts in examples.values()])
     each = replicates(np.array(by_context))  # [replicate, layer, pair]
     gaps = np.ascontiguousarray(each[:, -1])
     tree = Reading.join(gaps.mean(0))
@@ -319,9 +320,9 @@ def measure_labels(
         curves=_curves(tree, each),
         floor=effect_floor(setup, answered=False),
         probe=probe,
+        scarce=counts < FEWEST_TEXTS,
         centres=kept,
     )
-    counts = np.array([len(texts) for texts in examples.values()])
     return reading, likely, distinctness_of(square(gaps.mean(0)), scatter, counts)
 
 # %% ../../nbs/hierarchy/measure.ipynb #6c3ba677

@@ -7,11 +7,12 @@ __all__ = ['RESOLUTION', 'set_effect', 'split_effects', 'first_above', 'with_lay
 
 # %% ../../nbs/hierarchy/reading.ipynb #35d235af
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy.cluster.hierarchy import linkage
 
 from ..base.statistics import interval
@@ -99,6 +100,7 @@ class Reading(WordMeasurement):
 
     floor: float  # a smaller effect is the model's own rounding
     probe: float | None = None  # for labels: the gap between the first texts of the first two, in the first context
+    scarce: Bool[Array, " word"] | None = None  # the labels that have too few texts for an interval to cover
     centres: list[Centres] = field(default_factory=list)  # in each context, once they are known; never saved
 
     by_layer = False
@@ -136,6 +138,8 @@ class Reading(WordMeasurement):
         parting = Parting(sides=sides, sizes=sizes, curve=torch.from_numpy(curve))
         if not self.has_layers:
             return parting
+        if self.scarce is not None and set(compress(self.words, self.scarce)) & {*sides[0], *sides[1]}:
+            effects = effects.mean(0, keepdims=True)  # which gives no intervals
         return with_layers(parting, effects, 1 - self.tau, self.floor + RESOLUTION * across)
 
     def pair_layers(self) -> Int[Array, " pair"]:

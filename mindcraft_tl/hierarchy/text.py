@@ -225,7 +225,9 @@ def columns(hierarchy: HierarchyData) -> dict[str, Column]:
         "first": Column("some words of one side, and how many more it has"),
         "second": Column("the same for the other side"),
         "layer": Column("where the two sides part, counted from 0", none),
-        **interval_columns("the layer, over contexts", dash=f"{none}, or it rests on one context", decimals=None),
+        **interval_columns(
+            "the layer, over contexts", dash=f"{none}, or it rests on one context or on few texts", decimals=None
+        ),
         "span_start": Column("the first layer by which ¼ of the split is read", none),
         "span_end": Column("the first by which ¾ is", none),
         "depth": Column("the mean block in which it is read", none, decimals=1),

@@ -119,6 +119,14 @@ def test_a_fold_changes_a_distance_as_weighing_its_texts_more_would(llama, plain
     assert hierarchy.splits[0].support is not None and "vary the texts" in " ".join(hierarchy.notes)
 
 
+def test_a_label_of_few_texts_gives_no_intervals(llama, tmp_path):
+    examples = {"digits": list("12345"), "letters": list("abcde"), "signs": list("#!?%")}
+    mc.concept_hierarchy(llama, TEMPLATES, examples=examples).save(tmp_path / "a.mchier")
+    hierarchy = mc.ConceptHierarchy.load(tmp_path / "a.mchier")
+    few, enough = hierarchy.between("digits", "signs"), hierarchy.between("digits", "letters")
+    assert few.depth is not None and few.depth_interval is None and enough.depth_interval is not None
+
+
 def test_labels_dealt_at_random_have_no_structure(llama):
     random = np.random.default_rng(0)
     letters = ["".join(random.choice(list("abcdefgh"), 4)) for _ in range(300)]
