@@ -8,7 +8,6 @@ project:
     - nbs/index.ipynb
     - nbs/tutorials/*.ipynb
     - docs/*.md
-    - docs/reference.qmd
 
 execute:
   enabled: false
@@ -86,7 +85,6 @@ website:
       - section: Reference
         contents:
           - docs/api.md
-          - docs/reference.qmd
           - docs/file-format.md
           - docs/performance.md
           - docs/development.md

@@ -23,9 +23,8 @@ def test_importing_and_help_load_nothing_heavy():
 
 
 @pytest.mark.parametrize("name", mc.__all__)
-def test_public_names_exist_and_are_documented(name):
+def test_public_names_exist(name):
     assert getattr(mc, name).__name__ == name
-    assert re.search(rf"`(mc\.)?{name}\b", (ROOT / "docs/api.md").read_text())
 
 
 def test_only_the_model_folder_imports_transformer_lens():

@@ -12,6 +12,11 @@ SITE = ROOT / "docs" / "site"
 PAGE = """<title>study – mindcraft_tl</title><script src="../../site_libs/quarto-search/fuse.min.js"></script>
 <script src="https://cdn.example/require.js" crossorigin="anonymous"></script>
 <h1>A <code>study</code></h1><h2 class="anchored" data-anchor-id="run">Run &amp; resume</h2>"""
+SEARCH = """([entries, query]) => {
+    const index = new Fuse();
+    entries.forEach(entry => index.add(entry));
+    return index.search(query).map(({item}) => item.title);
+}"""
 
 
 def test_a_built_page_gets_its_title_its_files_and_no_cdn(tmp_path):
@@ -39,11 +44,33 @@ def test_search_finds_words_in_any_order_and_form(browser):
     ]
     tab = Tab(browser)
     tab.page.add_script_tag(path=SITE / "search.js")
-    search = """([entries, query]) => {
-        const index = new Fuse();
-        entries.forEach(entry => index.add(entry));
-        return index.search(query).map(({item}) => item.title);
-    }"""
     expected = {"install": ["Toolkit", "Figures"], "resume study": ["Studies"], "html report": ["Reports"], "?": []}
-    assert {query: tab.page.evaluate(search, [entries, query]) for query in expected} == expected
+    assert {query: tab.page.evaluate(SEARCH, [entries, query]) for query in expected} == expected
     tab.page.close()
+
+
+def test_search_finds_a_page_by_words_that_it_never_uses(browser):
+    """Over the manual as it stands, where the long API page holds nearly every word."""
+    pages = {"index": ROOT / "README.md"} | {f"docs/{page.stem}": page for page in ROOT.glob("docs/*.md")}
+    entries = []
+    for name, page in pages.items():
+        entries.append({"href": f"{name}.html", "title": name, "section": "", "text": page.read_text(encoding="utf-8")})
+    expected = {
+        "custom method": "docs/methods",
+        "export latex": "docs/reports",
+        "install package": "index",
+        "local model": "docs/models",
+        "How do I set up the library?": "index",
+        "exporting plots": "docs/figures",
+    }
+    tab = Tab(browser)
+    tab.page.add_script_tag(path=SITE / "search.js")
+    assert {query: tab.page.evaluate(SEARCH, [entries, query])[0] for query in expected} == expected
+    for page in tab.page.evaluate("Object.keys(KEYWORDS)"):
+        assert page in pages or (ROOT / f"{page}.ipynb").exists()
+    tab.page.close()
+
+
+def test_only_a_download_may_lead_to_a_notebook(tmp_path):
+    (tmp_path / "page.html").write_text('<a href="a.ipynb" download>a</a> <a href="../nbs/b.ipynb#top">b</a>')
+    assert list(runpy.run_path(SITE / "links.py")["raw_notebooks"](tmp_path)) == ["page.html: ../nbs/b.ipynb#top"]

@@ -1,4 +1,4 @@
-"""Fails if a link or an image in the built site leads nowhere, or a page loads from another host.
+"""Fails if a link in the built site leads nowhere or to a raw notebook, or a page loads from another host.
 
 python docs/site/links.py _site
 """
@@ -27,6 +27,15 @@ def broken_links(site: Path) -> Iterator[str]:
                 yield f"{path.relative_to(site.resolve())}: {link.geturl()}"
 
 
+def raw_notebooks(site: Path) -> Iterator[str]:
+    """A browser shows a notebook that is not a page of the site as JSON. Only a download may lead to one."""
+    for path in site.rglob("*.html"):
+        for tag in BeautifulSoup(path.read_bytes(), "html.parser").select("a[href]:not([download])"):
+            link = urlsplit(str(tag["href"]))
+            if link.path.endswith(".ipynb") and not link.netloc:
+                yield f"{path.relative_to(site)}: {link.geturl()}"
+
+
 def outside_requests(site: Path) -> Iterator[str]:
     loading = re.compile(
         r"""(?:<(?:script|img|iframe|link)\b[^>]*\b(?:src|href)=|@import ?|url\()["']?(https?://[^"') ]+)"""
@@ -38,5 +47,6 @@ def outside_requests(site: Path) -> Iterator[str]:
 if __name__ == "__main__":
     site = Path(sys.argv[1])
     faults = [f"Broken link in {each}" for each in broken_links(site)]
+    faults += [f"Link to a raw notebook in {each}" for each in raw_notebooks(site)]
     faults += [f"Outside request in {each}" for each in outside_requests(site)]
     sys.exit("\n".join(faults) or None)

@@ -47,7 +47,15 @@ def _check_answer(answer: object) -> Answer:
 # %% ../../nbs/base/pairs.ipynb #7482dd0c
 @dataclass(frozen=True, init=False)
 class Foil:
-    """A second answer that is only a wrong answer to the text: `answers=(" Tom", mc.Foil(" Anna"))`."""
+    """A second answer that is only a wrong answer to the text, and need not be right for the counterfactual.
+
+    Args:
+        foil: The wrong answer with its leading space, or a list of them.
+
+    Example:
+        >>> answers = (" Paris", mc.Foil(" Rome"))
+        >>> mc.concept_tree(model, "The capital of France is", "France/cheese", "read", answers=answers)
+    """
 
     foil: Answer
 

@@ -160,7 +160,12 @@ Batching: TypeAlias = Literal["packed", "batched", "single"]
 
 @dataclass(frozen=True)
 class Run:
-    """How the prompts were put through the model."""
+    """How the prompts were put through the model. It is the `run` of a result.
+
+    Attributes:
+        hooked: Whether there were hooks.
+        options: The `prepend_bos` and `chat` that make these prompts again, as a dict.
+    """
 
     prepend_bos: bool
     chat: bool

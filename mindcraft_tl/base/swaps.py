@@ -76,7 +76,16 @@ MAX_SIDE = 10_000  # characters
 
 @dataclass(frozen=True)
 class Swap:
-    """Replace `word` by `replacement`: everywhere, or only at `occurrence`, counted from 0."""
+    """The replacement of one word or phrase by another. Its three arguments are also its attributes.
+
+    Args:
+        word: The word to replace. It must match a whole word, in the same letter case.
+        replacement: What takes its place. Each side has at most 10,000 characters.
+        occurrence: The one occurrence to replace, counted from 0. By default all are replaced.
+
+    Example:
+        >>> mc.Swap("John", "Mary", occurrence=1).apply("John said that John left")
+    """
 
     word: str
     replacement: str
@@ -104,7 +113,17 @@ class Swap:
         return _spelling(self)
 
     def spans(self, text: PromptLike) -> list[tuple[int, int]]:
-        """The (start, end) of each stretch of `text` that this swap replaces; for messages, in their shown form."""
+        """The stretches of a text that this swap replaces.
+
+        Args:
+            text: A string or a conversation. A conversation is counted in the form in which it prints.
+
+        Returns:
+            The `(start, end)` of each stretch, in characters.
+
+        Example:
+            >>> mc.Swap("cat", "dog").spans("The cat sat")
+        """
         prompt = text if isinstance(text, str) else check_prompt(text)
         whole = str(prompt)
         parts = {start: whole[start:end] for start, end in contents(prompt)}
@@ -128,7 +147,17 @@ class Swap:
     @overload
     def apply(self, text: Sequence[Mapping[str, Any]]) -> Conversation: ...
     def apply(self, text: PromptLike) -> Prompt:
-        """The counterfactual text."""
+        """Make the swap.
+
+        Args:
+            text: A string or a conversation that holds the word.
+
+        Returns:
+            The counterfactual text or conversation.
+
+        Example:
+            >>> mc.Swap("cat", "dog").apply("The cat sat")
+        """
         prompt = text if isinstance(text, str) else check_prompt(text)
         spans = self.spans(prompt)
         if len(spans) * (len(self.replacement) - len(self.word)) > MAX_CHARACTERS:

@@ -19,6 +19,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 from matplotlib.figure import Figure
 
+from ..base.docstrings import explained
 from ..base.records import Provenance
 from ..base.storage import PathLike
 from ..base.text import in_words, plural
@@ -248,13 +249,32 @@ def _same_weights(points: Sequence[Point]) -> list[list[int]]:
 # %% ../../nbs/checkpoints/result.ipynb #2d315b7e
 @dataclass(frozen=True, eq=False, repr=False)
 class Series(Result):
-    """The results of one call at several checkpoints. Made by `series` or `Series.load`."""
+    """The results of one call at several checkpoints. Made by `series` or `Series.load`.
+
+    Attributes:
+        steps: The steps, in order.
+        results: What `measure` gave at each step.
+        checkpoints: The name of each checkpoint.
+        learned: For each split or pair, the first step from which it keeps over half of its last size, or `None` if it
+            never forms.
+        same_weights: The steps of each set of checkpoints that are one model.
+    """
 
     _points: tuple[Point, ...]
 
     @classmethod
     def load(cls, folder: PathLike) -> Self:
-        """Every finished step of the series in `folder`, with no model."""
+        """Open every finished step of a series, with no model.
+
+        Args:
+            folder: The folder that was given as `out`.
+
+        Returns:
+            A `Series`.
+
+        Example:
+            >>> mc.Series.load("kept").plot()
+        """
         source = SeriesFolder(Path(folder).expanduser())
         points = source.points() if source.record_path.is_file() and source.record() else {}
         if not points:
@@ -314,8 +334,19 @@ class Series(Result):
         """A row for each step and split or pair; for other results, their tables with a column `step`."""
         return self._view.frame.copy()
 
+    @explained
     def plot(self, y: str | None = None, *, ax: Target = None, caption: bool = True) -> Figure:
-        """Size, and depth or layer, against the step. `y` names the one column to draw."""
+        """Size, and depth or layer, against the step.
+
+        Args:
+            y: The one column of `to_frame()` to draw.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> series.plot().savefig("training.pdf")
+        """
         names, panels = self._view.panels(y)
         return draw_series(Sheet(ax, caption), self.steps, names, panels, self.notes)
 

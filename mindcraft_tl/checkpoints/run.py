@@ -277,12 +277,23 @@ def series(
     steps: Iterable[int] | None = None,
     **load_options: Any,
 ) -> Series:
-    """`measure(model)` at each checkpoint, in order of step, with one model in memory at a time.
+    """Run one measurement at each checkpoint, in order of step, with one model in memory at a time.
 
-    A checkpoint is a folder, `"name@revision"` or `(name, revision)`; a training run's folder stands for those in it.
-    Its step is the number in its name, unless `steps` are given. With the folder `out`, results are kept as they come,
-    and the same call resumes. `load_options` go to `mc.load`. All checkpoints get the first one's tokenizer, or
-    `tokenizer=`.
+    Args:
+        checkpoints: A list in which each is a folder, `"name@revision"` or `(name, revision)`. A training run's folder
+            stands for the checkpoints in it.
+        measure: A function that takes the model, and optionally the step, and gives a result.
+        out: A folder in which results are kept as they come, so that the same call resumes.
+        steps: The step of each checkpoint. By default it is the number in its name.
+        **load_options: Options of `load`, such as `dtype`. All checkpoints get the first one's tokenizer, unless you
+            give `tokenizer`.
+
+    Returns:
+        A `Series`, which draws itself, and has `results` and `learned`.
+
+    Example:
+        >>> series = mc.series("run", lambda model: mc.concept_hierarchy(model, words=["cat", "dog", "oak", "elm"]))
+        >>> series.learned
     """
     allowed = inspect.signature(load_model).parameters.keys() - {"name", "revision"}
     for name in load_options:

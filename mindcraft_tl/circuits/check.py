@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..base.checks import whole_number
+from ..base.docstrings import explained
 from ..base.pairs import PromptPair
 from ..base.records import Bos, Chat, Provenance, Run
 from ..base.text import plural
@@ -57,7 +58,19 @@ _ELSEWHERE = "random sets were drawn only at the circuit's size, or the measure 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CircuitCheck(Result):
-    """Three tests of a set of heads and MLPs. Made by `circuit_check`."""
+    """Three tests of a set of heads and MLPs. Made by `circuit_check`.
+
+    Attributes:
+        enough: The share of the effect that the parts bring about, when taken from the counterfactual into the text's
+            run.
+        needed: The share that is lost when they are taken from the text into the counterfactual's run.
+        alone: The share that is left when every other head is set to its mean at each word.
+        baseline: The share that is left with every head at its mean, which `alone` has to beat.
+        random: The shares of the random sets, as a dict with the keys "enough", "needed" and "alone".
+        parts: The parts that were given. For a flow they are its smallest set, or all that were tried if there is none.
+        smallest: How many of a flow's parts are enough for 90 % of the effect, or `None` if those tried are not.
+        effect: The swap's effect on the output in nats, as a mean over the pairs.
+    """
 
     record: CircuitRecord
     effects: Float[Tensor, " pair"]
@@ -148,7 +161,17 @@ class CircuitCheck(Result):
         ]
 
     def interval(self, name: str) -> tuple[float, float]:
-        """The ends of a 95 % interval over the pairs, for "enough", "needed" or "alone"; NaN if there is none."""
+        """A 95 % interval over the pairs, for a check of several.
+
+        Args:
+            name: "enough", "needed" or "alone".
+
+        Returns:
+            The lower and the upper end, which are NaN if the pairs give no interval.
+
+        Example:
+            >>> check.interval("enough")
+        """
         if name not in MEASURES:
             raise ValueError(f"There is no interval for {name!r}. Choose from {', '.join(map(repr, MEASURES))}.")
         if len(self.effects) == 1:
@@ -162,8 +185,16 @@ class CircuitCheck(Result):
         frame.loc[frame["measure"] == "alone", "baseline"] = self.baseline
         return frame
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """The three shares; for a flow, their curves against the number of parts."""
+        """The three shares; for a flow, their curves against the number of parts.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> check.plot().savefig("check.pdf")
+        """
         if self.record.sweep:
             return draw_curves(Sheet(ax, caption), self.record, self.to_frame(), self.random, self.notes)
         return draw_set(Sheet(ax, caption), self.to_frame(), self.random, self.notes)
@@ -299,6 +330,7 @@ def _run_tests(
     return CircuitCheck(record, nats, {"enough": enough, "needed": needed, "alone": alone[:, :-1]}, alone[:, -1:])
 
 # %% ../../nbs/circuits/check.ipynb #282df9be
+@explained
 def circuit_check(
     model: Model,
     parts: ConceptFlow | Iterable[str | Sequence[int | str]],
@@ -317,13 +349,31 @@ def circuit_check(
     max_work: int = MAX_WORK,
     seed: int = 0,
 ) -> CircuitCheck:
-    """Whether `parts` are enough for a swap's effect, are needed for it, and carry it alone.
+    """Whether some heads and MLPs are enough for a swap's effect, are needed for it, and carry it alone.
 
-    A part is `(layer, head)`, `(layer, "mlp")` or a name such as "9.6", "a9.h6" or "m0", with a word as an optional
-    last item. Of a flow, the first `max_parts` are tried in order, with `mlps=False` its heads alone, and prompts are
-    framed as its own were. `texts`, `counterfactuals`, `answers`, `last_token_apart` and `max_work` are as in
-    `concept_flow`. `reference` holds the prompts that the other heads are averaged over. `seed` draws the `n_random`
-    sets.
+    Args:
+        parts: A list in which each is `(layer, head)`, `(layer, "mlp")` or a name such as "9.6", "a9.h6" or "m0". One
+            more item confines a part to a word, as in `(9, 6, "last token")`. Or a flow with components, whose parts
+            are added in order of absolute share until they are enough for 90 % of the effect.
+        texts: The prompts to test on, as for `concept_flow`. With a flow they are by default its own.
+        counterfactuals: A swap or a whole text for each, as for `concept_flow`.
+        answers: What should follow each text and its counterfactual, as for `concept_flow`.
+        reference: The prompts over which the other heads are averaged for `alone`. By default, the texts and
+            counterfactuals.
+        n_random: How many random sets from the same layers are tried beside the parts.
+        max_parts: The most parts of a flow to try.
+        mlps: `False` takes only the heads of a flow.
+        last_token_apart: Whether each swap's last token counts as a word of its own.
+        chat: As for `concept_flow`. If this and `prepend_bos` are left out, prompts are built as those of a given flow
+            were.
+        seed: Draws the random sets.
+
+    Returns:
+        A `CircuitCheck`, which draws itself, and has `enough`, `needed`, `alone` and `summary()`.
+
+    Example:
+        >>> text, answers = "When Ann and Tom got home, Tom waved to", (" Ann", " Tom")
+        >>> mc.circuit_check(model, [(7, 3), (8, 6)], text, "Tom/Ann[1]", answers).summary()
     """
     flow = parts if isinstance(parts, ConceptFlow) else None
     if flow and prepend_bos is None and chat is None:

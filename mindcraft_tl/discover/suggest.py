@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.conversations import Prompt, PromptLike, check_prompt, contents
+from ..base.docstrings import explained
 from ..base.swaps import Swap
 from ..base.text import printable
 from .llm import Ask, Endpoint, client_for, suggest_with_llm
@@ -162,14 +163,24 @@ def _usable(setup: Setup, text: Prompt, swap: Swap) -> bool:
     return original != changed
 
 
+@explained
 def suggest_pairs(
     model: Model, text: PromptLike, n: int = 6, *, llm: Any = None, llm_model: str | None = None
 ) -> list[Swap]:
-    """Up to `n` swaps that change the meaning of `text`, each of another word, best first.
+    """Suggest swaps that change the meaning of a text.
 
-    By default two small English encoders choose them on this machine. `llm` asks an LLM instead: the base URL of an
-    OpenAI-compatible endpoint, an `openai.OpenAI` client, or a function from a prompt to a reply. `llm_model` names
-    the model on an endpoint that has several.
+    By default two small English encoders choose them on this machine, and the first call downloads those. Your model
+    only rules out the pairs that it cannot run.
+
+    Args:
+        text: A string or a conversation.
+        n: The most swaps to give, up to 50.
+
+    Returns:
+        A list of `Swap`, each of another word, with the best first.
+
+    Example:
+        >>> mc.suggest_pairs(model, "The rich farmer sold three horses", n=3)
     """
     setup = Setup(model)
     text = check_prompt(text)

@@ -16,6 +16,7 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from ..base.docstrings import explained
 from .check import branch_columns, branch_frame, branching_pairs
 from .statistics import first_reaching, layer_column
 from ..model import sites
@@ -65,7 +66,12 @@ def _output_kl(setup: Setup, tree: ConceptTree) -> Float[Tensor, " pair"]:
 # %% ../../nbs/evidence/causal.ipynb #2c8eb75e
 @dataclass(frozen=True, eq=False, repr=False)
 class CausalCheck(Check):
-    """How much of each swap's effect the last token carries, by layer and at the pair's branch."""
+    """How much of each swap's effect the last token carries. Made by `causal_check`.
+
+    Attributes:
+        carried: The share that the last token holds on the way into each layer, as `[pair, layer]`.
+        output_kl: For each pair, KL(counterfactual ‖ text) of the two next-token distributions, in nats.
+    """
 
     tree: ConceptTree
     output_kl: Float[Tensor, " pair"]
@@ -117,7 +123,16 @@ class CausalCheck(Check):
             notes.append(f"No share for {listed(tree, without_share)}: {self._no_share}.")
         return notes
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """The share that the last token carries, by layer.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> check.plot().savefig("check.pdf")
+        """
         panels = {"share of the effect entering the layer": self.carried.tolist()}
         notes = [*self.notes, "A ring marks each branch."]
         rings = [None if layer == self.tree.n_layers else layer for layer in self._entered]
@@ -151,8 +166,16 @@ class CausalCheck(Check):
         return CAUSAL.no_layer(self.tree.provenance.dtype)
 
 # %% ../../nbs/evidence/causal.ipynb #8487092f
+@explained
 def causal_check(model: Model, tree: ConceptTree, *, fwd_hooks: Hooks = ()) -> CausalCheck:
-    """How much of each swap's effect on the output the last token's residual stream carries, by layer."""
+    """How much of each swap's effect on the output the last token's residual stream carries, by layer.
+
+    Returns:
+        A `CausalCheck`, which draws itself, and has `carried` and `output_kl`.
+
+    Example:
+        >>> mc.causal_check(model, tree).to_frame()
+    """
     setup = replay_tree(model, tree, fwd_hooks)
     causal = causal_tree(setup, tree)
     shares = torch.cat([_embedding_shares(setup, causal), 1 - causal.scores], -1)

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.conversations import Prompt, contents
+from ..base.docstrings import explained
 from ..base.pairs import PromptPair
 from ..base.swaps import Swap
 from ..base.tokens import Tokens
@@ -217,7 +218,13 @@ EARLY = 10  # a pair stands out if it is among this percentage of the earliest
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Controls(Check):
-    """Each pair's layer among those of other words in its place, and of random bases."""
+    """Each pair's layer among those of other words in its place, and of random bases. Made by `controls`.
+
+    Attributes:
+        percentiles: For each pair, the percentage of other swaps that branch earlier, with ties counting half.
+        swap_layers: The layer of each control word, by pair and then by word.
+        basis_layers: Each pair's layers under the random bases. It is empty where none were drawn.
+    """
 
     tree: ConceptTree
     swap_layers: dict[str, dict[str, int | None]]  # by pair, then by control word
@@ -270,7 +277,16 @@ class Controls(Check):
             notes.append("The answers belong to the pair, so other swaps are measured on the whole output.")
         return notes
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """Each pair's layer among those of its controls.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> controls.plot().savefig("controls.pdf")
+        """
         panels: dict[str, Sequence[Layers]] = {}
         panels["other swaps in that place"] = [list(by_word.values()) for by_word in self.swap_layers.values()]
         if self.basis_layers:
@@ -293,6 +309,7 @@ class Controls(Check):
         return self.call
 
 # %% ../../nbs/evidence/controls.ipynb #3375f59f
+@explained
 def controls(
     model: Model,
     tree: ConceptTree,
@@ -303,7 +320,21 @@ def controls(
     replacements: Mapping[str, Sequence[str]] | None = None,
     fwd_hooks: Hooks = (),
 ) -> Controls:
-    """Each pair against `n` other swaps of its word, or its `replacements`, and against `n_bases` random bases."""
+    """Set each pair of a tree against other swaps of its word, and against random bases.
+
+    Args:
+        n: How many other words to try in each pair's place, drawn from those that the model finds likely there.
+        n_bases: How many random bases to try in place of the singular vectors. Only a method with Concept Paths has
+            any.
+        seed: Draws the words and the bases.
+        replacements: Your own control words, as a dict from a pair's name to a list.
+
+    Returns:
+        A `Controls`, which draws itself, and has `percentiles`.
+
+    Example:
+        >>> mc.controls(model, tree, replacements={"cold/hot": ["thin", "red", "old"]}).percentiles
+    """
     n = whole_number("n", n, 2, 500)
     n_bases = whole_number("n_bases", n_bases, 0, 2_000)
     seed = whole_number("seed", seed, 0, 2**32 - 1)

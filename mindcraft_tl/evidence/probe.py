@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..base.conversations import Prompt, PromptLike
+from ..base.docstrings import explained
 from ..base.pairs import PromptPair
 from ..base.records import Bos, Chat, Run
 from ..base.swaps import Pair, Swap
@@ -55,7 +56,14 @@ LEVEL = 0.9  # the accuracy that counts as telling the words apart
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Probe(Check):
-    """A probe's accuracy by layer. It is about no one tree, so any tree's report can hold it."""
+    """A probe's accuracy by layer. Made by `probe_check`. It is about no one tree, so any tree's report can hold it.
+
+    Attributes:
+        accuracy: The accuracy on held-out contexts, by layer.
+        probe_layer: The first layer with an accuracy of at least 0.9.
+        branch_layers: The pair's branching layer in each context.
+        branch_layer: Their median, in which a context with no branch counts as later than every layer.
+    """
 
     swap: Swap
     accuracy: Float[Tensor, " layer"]
@@ -97,7 +105,16 @@ class Probe(Check):
             f"have branched by {branch}. Contexts with no branch are kept.",
         ]
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """The probe's accuracy by layer.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> probe.plot().savefig("probe.pdf")
+        """
         curves = [self.accuracy.tolist(), self.to_frame()["share_branched"].tolist()]
         labels = ["probe accuracy", "contexts branched"]
         rings = [self.probe_layer, self.branch_layer]
@@ -118,6 +135,7 @@ def _probe_code(texts: Sequence[Prompt], swap: Swap, space: str, method: Method,
     return f"mc.probe_check(model, {list(texts)!r}, {str(swap)!r}, {', '.join(arguments)})"
 
 # %% ../../nbs/evidence/probe.ipynb #f19a8209
+@explained
 def probe_check(
     model: Model,
     contexts: PromptLike | Iterable[PromptLike],
@@ -131,7 +149,19 @@ def probe_check(
     chat: Chat = False,
     fwd_hooks: Hooks = (),
 ) -> Probe:
-    """A difference-of-means probe for `pair` by layer, beside the pair's branching layer in each context."""
+    """A difference-of-means probe for a pair at each layer, beside the pair's branching layer in each context.
+
+    Args:
+        contexts: From 4 to 10,000 texts, each of which holds the pair's word or `{}`.
+        pair: One swap, such as `"cat/dog"`.
+
+    Returns:
+        A `Probe`, which draws itself, and has `accuracy`, `probe_layer` and `branch_layer`.
+
+    Example:
+        >>> contexts = ["My {} is", "The {} was", "A small {} sat", "Her old {} ran"]
+        >>> mc.probe_check(model, contexts, "cat/dog").probe_layer
+    """
     setup = Setup(model, prepend_bos, chat, fwd_hooks)
     swap = one_swap(pair)
     site = SPACES[check_space(space)]

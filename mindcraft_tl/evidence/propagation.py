@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..base.conversations import Prompt, rewrite
+from ..base.docstrings import explained
 from ..base.swaps import Swap
 from ..base.tokens import Tokens
 from .check import branch_columns
@@ -62,7 +63,14 @@ def changed_positions(text: Tokens, counterfactual: Tokens) -> tuple[list[int], 
 # %% ../../nbs/evidence/propagation.ipynb #e8b83b33
 @dataclass(frozen=True, eq=False, repr=False)
 class Propagation(Check):
-    """Three curves for each pair, on how its swap reaches the last token."""
+    """Three curves for each pair, each as `[pair, layer]`. Made by `propagation`.
+
+    Attributes:
+        value_cosine: The cosine between the last token's values in the two prompts.
+        difference_cosine: The cosine between the two prompts' residual difference and that of the layer before. It is
+            NaN until both layers have one.
+        attention: The last token's attention to the swapped tokens in the text, as a mean over the heads.
+    """
 
     tree: ConceptTree
     value_cosine: Float[Tensor, "pair layer"]
@@ -92,7 +100,16 @@ class Propagation(Check):
             "δH is the change in the last token's residual stream; it is blank until there is one.",
         ]
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """The three curves of each pair.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> propagation.plot().savefig("propagation.pdf")
+        """
         panels = {
             "cosine of values": self.value_cosine.tolist(),
             "cosine of successive δH": self.difference_cosine.tolist(),
@@ -106,8 +123,16 @@ class Propagation(Check):
         return call_code("propagation", self.tree)
 
 # %% ../../nbs/evidence/propagation.ipynb #eaab4646
+@explained
 def propagation(model: Model, tree: ConceptTree, *, fwd_hooks: Hooks = ()) -> Propagation:
-    """By layer: the cosine of values, the cosine of successive residual differences, and attention to the swap."""
+    """How each swap of a tree reaches the last token, layer by layer.
+
+    Returns:
+        A `Propagation`, which draws its three curves for each pair.
+
+    Example:
+        >>> mc.propagation(model, tree).plot()
+    """
     setup = replay_tree(model, tree, fwd_hooks)
     streams, values = read(setup, tree.tokens, [sites.RESID_IN, sites.VALUE])
     value_cosine = cosine(values[:1].flatten(2), values[1:].flatten(2))
@@ -138,7 +163,15 @@ def apply_both(text: Prompt, a: Swap, b: Swap) -> Prompt:
 # %% ../../nbs/evidence/propagation.ipynb #a0dd913a
 @dataclass(frozen=True, eq=False, repr=False)
 class Additivity(Check):
-    """The change under two swaps together, against the sum of their own changes."""
+    """The change under two swaps together, against the sum of their own changes. Made by `additivity`.
+
+    Each curve is by layer, and is NaN until the swaps reach the last token.
+
+    Attributes:
+        cosine: The cosine between the joint change and the sum.
+        error: The distance between them, over the length of the joint change.
+        single_error: The same error for the better of the two single changes, which the sum has to beat.
+    """
 
     tree: ConceptTree
     pairs: tuple[str, str]
@@ -168,7 +201,16 @@ class Additivity(Check):
             "blank until the swaps reach the last token.",
         ]
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """How well the swaps add up, by layer.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> additivity.plot().savefig("additivity.pdf")
+        """
         errors = [self.error.tolist(), self.single_error.tolist()]
         panels = {"relative error": errors, "cosine": [self.cosine.tolist()]}
         return draw_curves(Sheet(ax, caption), panels, ["the sum of the two", "the better one alone"], self.notes)
@@ -177,6 +219,7 @@ class Additivity(Check):
         return call_code("additivity", self.tree, a=self.pairs[0], b=self.pairs[1], space=self.space)
 
 # %% ../../nbs/evidence/propagation.ipynb #126526c7
+@explained
 def additivity(
     model: Model,
     tree: ConceptTree,
@@ -186,7 +229,18 @@ def additivity(
     space: str = "residual",
     fwd_hooks: Hooks = (),
 ) -> Additivity:
-    """Two of the tree's swaps made together, against the sum of each made alone."""
+    """Whether two of a tree's swaps, made together, change the last token by the sum of their own changes.
+
+    Args:
+        a: One of the tree's pairs, by its name or as a `Swap`.
+        b: Another of them.
+
+    Returns:
+        An `Additivity`, which draws itself, and has `cosine` and `error` by layer.
+
+    Example:
+        >>> mc.additivity(model, tree, "cook/thief", "cold/hot").cosine
+    """
     site = SPACES[check_space(space)]
     setup = replay_tree(model, tree, fwd_hooks)
     i = tree.index(a)

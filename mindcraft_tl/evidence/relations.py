@@ -17,6 +17,7 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from ..base.docstrings import explained
 from .check import branch_columns, branch_frame, branching_axis, check_tree
 from .propagation import changed_positions
 from .statistics import CORRELATION_COLUMNS, MIN_PAIRS, Correlation, correlate, ranks_of
@@ -55,7 +56,12 @@ def draw_relation(
 # %% ../../nbs/evidence/relations.ipynb #c5eec447
 @dataclass(frozen=True, eq=False, repr=False)
 class Relation(Check):
-    """A quantity against the branching layer, over the pairs of one tree or of several."""
+    """A quantity against the branching layer. Made by `embedding_distance` and `sharpness`.
+
+    Attributes:
+        values: For each tree, the quantity in the order of its pairs.
+        overall: The correlations over the pairs of all the trees.
+    """
 
     quantity: str
     trees: dict[str, ConceptTree]
@@ -68,7 +74,11 @@ class Relation(Check):
         return self._correlate(self.trees)
 
     def statistics(self) -> pd.DataFrame:
-        """Pearson, Spearman and their p-values for each tree and overall. `problem` says why any is missing."""
+        """Pearson, Spearman and their p-values for each tree and overall. `problem` says why any is missing.
+
+        Example:
+            >>> mc.sharpness(tree).statistics()
+        """
         rows = [{"tree": name} | asdict(self._correlate([name])) for name in self.trees]
         rows.append({"tree": "overall"} | asdict(self.overall))
         numbers = ["pearson", "pearson_p", "spearman", "spearman_p"]
@@ -100,7 +110,16 @@ class Relation(Check):
             "The p-values treat pairs as independent.",
         ]
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """The quantity against the branching layer, with a point for each pair.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> relation.plot().savefig("relation.pdf")
+        """
         return draw_relation(Sheet(ax, caption), self.quantity, self.trees, self.values, self.notes)
 
     def code(self) -> str:
@@ -145,8 +164,19 @@ def _relate(
     return Relation(quantity, named, values)
 
 # %% ../../nbs/evidence/relations.ipynb #ac98797f
+@explained
 def embedding_distance(model: Model, trees: Trees, *, fwd_hooks: Hooks = ()) -> Relation:
-    """The branching layer against the distance between each pair's input embeddings."""
+    """The branching layer against the distance between each pair's input embeddings.
+
+    Args:
+        trees: One tree, a list of trees, or a dict that names them.
+
+    Returns:
+        A `Relation`, which draws itself, and has `statistics()`.
+
+    Example:
+        >>> mc.embedding_distance(model, tree).statistics()
+    """
     hooks = Setup(model, fwd_hooks=fwd_hooks).hooks
 
     def measure(tree: ConceptTree) -> list[float]:
@@ -170,7 +200,17 @@ def largest_step_share(scores: Float[Tensor, "pair layer"]) -> Float[Tensor, " p
 
 # %% ../../nbs/evidence/relations.ipynb #1bcc694b
 def sharpness(trees: Trees) -> Relation:
-    """The branching layer against how much of the score's descent comes in one step. Runs no model."""
+    """The branching layer against how much of the score's descent comes in one step. Runs no model.
+
+    Args:
+        trees: One tree, a list of trees, or a dict that names them.
+
+    Returns:
+        A `Relation`, which draws itself, and has `statistics()`.
+
+    Example:
+        >>> mc.sharpness(tree).statistics()
+    """
 
     def measure(tree: ConceptTree) -> list[float]:
         offset = 1 - tree.scoring.ceiling(tree.measurement)  # so that any score starts from 1

@@ -22,6 +22,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..base.conversations import rewrite
+from ..base.docstrings import explained
 from ..base.pairs import PromptPair, alternatives
 from ..base.text import in_words, plural, printable
 from .check import branch_columns, branch_frame, measure_layers
@@ -191,7 +192,15 @@ _orderings = template("""<p>{{ "Under every change:" if lines else "No ordering 
 # %% ../../nbs/evidence/stability.ipynb #990a0b51
 @dataclass(frozen=True, eq=False, repr=False)
 class Stability(Check):
-    """Each pair's range of layers under the changes, and the orderings of pairs that survive them."""
+    """Each pair's range of layers under the changes, and the orderings that survive them. Made by `stability`.
+
+    Attributes:
+        ranges: Each pair's earliest and latest layer. `None` stands for no branch.
+        orderings: Every `(a, b)` in which the pair a branches strictly before b under every change.
+        precedes: For each pair, those that it branches before in that way.
+        variants: The layers under each change, as `Variants`.
+        skipped: The changes that could not be tried, each with its reason.
+    """
 
     tree: ConceptTree
     variants: Variants  # the layers under each change, after the tree's own, which are "as built"
@@ -266,7 +275,16 @@ class Stability(Check):
         orderings = f"Orderings that hold throughout: {held:,} of {comb(len(ranks), 2):,}. {RANKED_LAST}"
         return [caption(self.tree), *self.coverage, orderings]
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """Each pair's layers under the changes.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> stability.plot().savefig("stability.pdf")
+        """
         notes = self.notes[1:] + self._ordering_notes(most=12)
         labels = [f"range {label}" if label else "" for label in self.labels]
         return draw_tree(Sheet(ax, caption), self.tree, list(self.ranges.values()), notes, labels=labels)
@@ -357,10 +375,17 @@ def measure_stability(setup: Setup, tree: ConceptTree, prefixes: list[str] | boo
     return Stability(tree, variants, skipped, tuple(prefixed), call)
 
 
+@explained
 def stability(model: Model, tree: ConceptTree, *, prefixes: Prefixes = None, fwd_hooks: Hooks = ()) -> Stability:
-    """Each pair's range of layers over k ± 1, nearby τ, BOS, neutral prefixes and other rounding.
+    """Each pair's range of layers under changes that should not matter.
 
-    `prefixes` replaces the standard ones. With hooks none is tried, unless you give some, or `True` for those.
+    The changes are k ± 1, a nearby τ, BOS on or off, neutral prefixes and other rounding.
+
+    Returns:
+        A `Stability`, which draws itself, and has `ranges` and `orderings`.
+
+    Example:
+        >>> mc.stability(model, tree).ranges
     """
     prefixes = check_prefixes(prefixes)
     return measure_stability(replay_tree(model, tree, fwd_hooks), tree, prefixes)

@@ -17,6 +17,7 @@ import pandas as pd
 import regex
 from matplotlib.figure import Figure
 
+from ..base.docstrings import explained
 from ..base.swaps import Swap
 from ..base.text import in_words
 from .check import MOST_ROWS, check_tree, rows_caption
@@ -75,7 +76,13 @@ def draw_variants(
 # %% ../../nbs/evidence/variants.ipynb #5b87392e
 @dataclass(frozen=True, eq=False, repr=False)
 class Variants(Check):
-    """The branching layers of a tree's pairs under several conditions."""
+    """The branching layers of a tree's pairs under several conditions. Made by `sweep` and `highlight`.
+
+    Attributes:
+        pairs: The names of the pairs.
+        layers: For each condition, the layers in the order of `pairs`.
+        depths: The same on a scale from 0 at the first layer to 1 at the last.
+    """
 
     tree: ConceptTree
     layers: dict[str, Layers]  # by condition, in the order of `pairs`
@@ -107,7 +114,11 @@ class Variants(Check):
         return depths
 
     def agreement(self) -> pd.DataFrame:
-        """For each two conditions, how well their orders of the pairs agree. Pairs with no branch tie for last."""
+        """For each two conditions, how well their orders of the pairs agree. Pairs with no branch tie for last.
+
+        Example:
+            >>> mc.sweep(tree, k=[5, 10]).agreement()
+        """
         ranks = {name: ranks_of(layers, self.n_layers[name]) for name, layers in self.layers.items()}
         rows = [{"a": a, "b": b} | asdict(correlate(ranks[a], ranks[b])) for a, b in combinations(ranks, 2)]
         numbers = {"spearman": "Float64", "spearman_p": "Float64"}
@@ -149,7 +160,16 @@ class Variants(Check):
             )
         return notes
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """Each pair's layer under each condition.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> variants.plot().savefig("variants.pdf")
+        """
         return draw_variants(Sheet(ax, caption), self.pairs, self.aligned, self.depths, self.lags, self.notes)
 
     def code(self) -> str:
@@ -221,10 +241,23 @@ def _sweep_code(axes: dict[str, list[Any]]) -> str:
 MAX_CONDITIONS = 200
 
 
+@explained
 def sweep(
     tree: ConceptTree, *, k: Iterable[int] = (), tau: Iterable[float] = (), method: Iterable[str | Method] = ()
 ) -> Variants:
-    """The tree rescored at every combination of the values given."""
+    """Rescore a tree at every combination of some settings, up to 200, with no model.
+
+    Args:
+        k: The numbers of components to try. By default the tree's own is kept.
+        tau: The thresholds to try. By default the tree's own is kept, or each method brings its own.
+        method: The methods to try, among those that `tree.rescore` takes. By default the tree's own is kept.
+
+    Returns:
+        A `Variants` with a condition for each combination.
+
+    Example:
+        >>> mc.sweep(tree, k=[5, 10], tau=[0.8, 0.9]).table()
+    """
     axes = _sweep_axes(check_tree(tree), method=method, k=k, tau=tau)
     trees = {}
     for values in product(*axes.values()):
@@ -251,6 +284,7 @@ def _fill(emphasis: str, swap: Swap) -> str:
     return str(regex.sub(r"\{(word|replacement)\}", lambda slot: getattr(swap, slot[1]), emphasis))
 
 
+@explained
 def highlight(
     model: Model,
     tree: ConceptTree,
@@ -259,7 +293,19 @@ def highlight(
     control: tuple[str, str] = ("pebble", "ribbon"),
     fwd_hooks: Hooks = (),
 ) -> Variants:
-    """Each pair's layer as it is, with `emphasis` appended about its own words, and with it about `control`."""
+    """Whether a sentence that draws attention to a pair's words moves its layer.
+
+    Args:
+        tree: A tree that is read at the last token, and has no answers.
+        emphasis: The sentence that is appended to both prompts. It holds `{word}`, `{replacement}` or both.
+        control: Two unrelated words, which the same sentence names in the control.
+
+    Returns:
+        A `Variants` with the conditions "plain", "control" and "highlighted".
+
+    Example:
+        >>> mc.highlight(model, tree).layers
+    """
     if "{word}" not in emphasis and "{replacement}" not in emphasis:
         raise ValueError("The emphasis names neither side of the pair. Put {word} or {replacement} in it.")
     unrelated = Swap(*control)

@@ -19,6 +19,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from ..base.checks import whole_number
+from ..base.docstrings import explained
 from ..base.text import in_words, plural
 from .causal import causal_tree
 from .controls import control_layers, likely_words
@@ -176,7 +177,15 @@ FOOTNOTE = "* some change moves it by more than one layer, or decides whether it
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Verdicts(Check):
-    """For each pair of a tree, whether its branch can be believed, and why."""
+    """For each pair of a tree, whether its branch can be believed, and why. Made by `verdicts`.
+
+    Attributes:
+        verdicts: The verdict on each pair: "firm", "fragile", "contextual", "trivial", "reversed", "untested",
+            "inseparable", "no effect" or "not measurable".
+        ranges: Each pair's earliest and latest layer under the changes. `None` stands for no branch.
+        reasons: One sentence for each pair.
+        stability: The `Stability` that the verdicts were judged from.
+    """
 
     tree: ConceptTree
     stability: Stability  # what the verdicts were judged from
@@ -253,8 +262,16 @@ class Verdicts(Check):
             notes.append("The answers belong to the pair, so other words are measured on the whole output.")
         return notes
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """The tree, with each branch's range and verdict."""
+        """The tree, with each branch's range and verdict.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> verdicts.plot().savefig("verdicts.pdf")
+        """
         return self._draw(Sheet(ax, caption), self.notes[1:])
 
     def sentences(self, checks: Sequence[Check]) -> Iterator[str]:
@@ -370,12 +387,23 @@ class Verdicts(Check):
         return picture_and_text(figure, repr(self))
 
 # %% ../../nbs/evidence/verdicts.ipynb #8764fc47
+@explained
 def verdicts(
     model: Model, tree: ConceptTree, *, n: int = 5, prefixes: Prefixes = None, fwd_hooks: Hooks = ()
 ) -> Verdicts:
-    """For each pair, whether its branch can be believed, over which layers it moves, and why.
+    """For each pair of a tree, whether its branch can be believed, over which layers it moves, and why.
 
-    Each pair is set against `n` other words that are likely in its place. `prefixes` is as for `stability`.
+    Each pair is measured again under the changes of `stability`. Its layer holds if it moves by at most one, and it is
+    "firm" if it always holds.
+
+    Args:
+        n: Against how many other words that are likely in its place each pair is set. 0 leaves that out.
+
+    Returns:
+        A `Verdicts`, which draws itself, and has `verdicts`, `reasons` and `summary()`.
+
+    Example:
+        >>> mc.verdicts(model, tree).summary()
     """
     n = whole_number("n", n, 0, 500)
     prefixes = check_prefixes(prefixes)

@@ -23,7 +23,11 @@ from ..base.text import in_words
 
 # %% ../../nbs/flow/inputs.ipynb #8167dc41
 class Text(str):
-    """A counterfactual that is a whole text, even if it looks like a swap."""
+    """A counterfactual that is a whole text, even if it looks like a swap. Its one argument is that string.
+
+    Example:
+        >>> mc.concept_flow(model, "The answer is yes", mc.Text("yes/no"))
+    """
 
 
 Counterfactual: TypeAlias = PromptLike | Swap | tuple[str, str]

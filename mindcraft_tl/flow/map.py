@@ -286,7 +286,19 @@ class FlowMap:
         return self.word_heads[row], self.word_mlps[row]
 
     def top_heads(self, k: int = 5, lowest: bool = False, *, word: int | str | None = None) -> list[tuple[int, int]]:
-        """The (layer, head) of the `k` largest shares, or of the most negative; with `word`, at that word."""
+        """The heads with the largest shares. The flow must have been built with `components`.
+
+        Args:
+            k: How many heads to give.
+            lowest: Whether to give those with the most negative shares.
+            word: A word or a row number at which to rank them, which needs `components="words"`.
+
+        Returns:
+            A list of `(layer, head)`, in order.
+
+        Example:
+            >>> flow.top_heads(3)
+        """
         heads, _ = self.heads_and_mlps(word)
         count = min(whole_number("k", k, 1), int(heads.isfinite().sum()))
         ranked = (heads if lowest else -heads).flatten().argsort(stable=True)
@@ -297,6 +309,9 @@ class FlowMap:
 
         With `components="words"` each is at one word, and has that row's number as a third item. `circuit_check`
         takes that for the same place in its own prompts.
+
+        Example:
+            >>> flow.parts()[:5]
         """
         rows = [None] if self.word_heads is None else range(len(self.words))
         sizes = torch.stack([torch.column_stack(self.heads_and_mlps(row)) for row in rows]).nan_to_num().abs()
@@ -312,9 +327,16 @@ class FlowMap:
     # Intervals
 
     def interval(self, name: str = "shares") -> tuple[Any, Any]:
-        """The ends of a 95 % interval over the pairs, for a layer, the effect or some shares, by name.
+        """A 95 % interval over the pairs, for a flow of several.
 
-        Where the pairs give none, the ends are NaN, or for a layer 0 and `None`.
+        Args:
+            name: "leaves", "arrives", "effect", or the name of some shares, such as "shares" or "heads".
+
+        Returns:
+            The lower and the upper end. Where the pairs give no interval they are NaN, or for a layer 0 and `None`.
+
+        Example:
+            >>> mc.concept_flow(model, ["Paris is in", "Rome is in"], ["Paris/Oslo", "Rome/Lima"]).interval("arrives")
         """
         if len(self.pairs) == 1:
             raise ValueError("An interval needs several pairs of prompts. Give concept_flow lists of them.")

@@ -15,6 +15,7 @@ import torch
 
 from ..base.checks import whole_number
 from ..base.conversations import PromptLike
+from ..base.docstrings import explained
 from ..base.pairs import AnswersLike
 from ..base.records import Bos, Chat
 from ..base.tokens import Tokens
@@ -151,6 +152,7 @@ def _predictions(setup: Setup, effect: Effect, side: int) -> tuple[Prediction, .
     return tuple(Prediction(token, setup.label(token), chance) for token, chance in likeliest)
 
 # %% ../../nbs/flow/measure.ipynb #efae906e
+@explained
 def concept_flow(
     model: Model,
     text: PromptLike | Iterable[PromptLike],
@@ -168,13 +170,33 @@ def concept_flow(
     max_work: int = MAX_WORK,
     seed: int = 0,
 ) -> ConceptFlow:
-    """For each word and layer, the share of the effect that `counterfactual` has on `model`'s output.
+    """Follow a swap's effect on the output: the share of it that each word holds at each layer.
 
-    `counterfactual` is a whole text or a swap, and `answers` what should follow each prompt; left out, the effect is on
-    the whole next-token distribution. Lists of any of the three give the mean, with intervals. `seed` changes nothing.
-    `components=True` adds each head's and MLP's share, and `"words"` also its share at each word; `words` and `layers`
-    keep that to some. `last_token_apart` gives a swap's last token a row of its own. More than `max_work` runs of one
-    token through one block are refused.
+    A share is the part of the effect that comes about when that word's residual stream after that block is taken from
+    the counterfactual. Shares are not clipped, and need not add up to 1.
+
+    Args:
+        text: A string or a conversation. A list of up to 10,000 gives the mean over the pairs, with intervals.
+        counterfactual: A swap such as `"cat/dog"`, or a whole text; or a list with one for each text. Wrap a whole text
+            that looks like a swap in `Text`.
+        answers: What should follow the text and what should follow the counterfactual, as in `(" Paris", " Rome")`, or
+            a list with those of each pair. The second may be a `Foil`. By default the effect is on the whole next-token
+            distribution.
+        components: `True` adds the share of each head and MLP, and "words" also adds its share at each word.
+        rows: For several pairs, "words" gives each word of their template a row, and "roles" groups the words into the
+            swapped ones, those after them and the last token. By default, rows are words if the prompts follow one
+            template.
+        words: With `components="words"`, the words or row numbers at which to measure the components. By default, all.
+        layers: The layers whose components are measured. By default, all.
+        last_token_apart: Whether each swap's last token gets a row of its own.
+        seed: It changes nothing, since a flow draws nothing at random.
+
+    Returns:
+        A `ConceptFlow`, which draws itself, and has `shares`, `leaves`, `arrives` and `summary()`.
+
+    Example:
+        >>> flow = mc.concept_flow(model, "The capital of France is", "France/Italy", components=True)
+        >>> flow.arrives, flow.top_heads(3)
     """
     setup = Setup(model, prepend_bos, chat, fwd_hooks)
     check_patchable(setup)

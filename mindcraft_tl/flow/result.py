@@ -20,6 +20,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from ..base.checks import whole_number
+from ..base.docstrings import explained
 from ..base.storage import PathLike
 from ..base.text import plural
 from .figure import draw_flow
@@ -144,7 +145,35 @@ def _attention(
 # %% ../../nbs/flow/result.ipynb #aa32e9e5
 @dataclass(frozen=True, eq=False, repr=False)
 class ConceptFlow(FlowMap, Result):
-    """Where a swap's effect on the output is, by word and layer. Made by `concept_flow` or `ConceptFlow.load`."""
+    """Where a swap's effect on the output is, by word and layer. Made by `concept_flow` or `ConceptFlow.load`.
+
+    For several pairs the numbers are means, and `flow[0]` is the flow of the first pair alone.
+
+    Attributes:
+        shares: The share of the effect at each row after each block, as `[word, layer]`. It is NaN unless `has_effect`.
+        swapped_shares: The share of all the swapped words together, by layer.
+        effect: The swap's effect on the output, in nats.
+        has_effect: Whether that is more than rounding.
+        leaves: The first layer at which the swapped words hold less than ½, or `None`.
+        arrives: The first layer at which the last token holds more than ½.
+        span: The layers over which the last token's share goes from ¼ to ¾.
+        heads: The share of each head, as `[layer, head]`, or `None` without `components`.
+        mlps: The share of each layer's MLP, or `None` without `components`.
+        word_heads: With `components="words"`, the same as `heads` at each word, with that axis first.
+        word_mlps: With `components="words"`, the same as `mlps` at each word.
+        words: What each row holds in the text and in the counterfactual.
+        labels: The name of each row, such as "John → Mary".
+        swapped: Whether the prompts differ in each row.
+        pairs: The pairs of prompts. Each has `text`, `counterfactual`, `answers`, `tokens` and `predictions`, which are
+            the five likeliest next tokens.
+        each: The tensors of every pair, by name.
+        answer_probabilities: The probability of each answer after each prompt, as `[prompt, answer]`.
+        solved: For each pair, whether both prompts prefer their own answer, or with a foil whether the text does.
+        predicted: For each pair, whether those answers are also the model's first choice.
+        n_layers: How many layers the model has.
+        run: The `Run`, which says how the prompts were put through the model.
+        provenance: The model's name, precision and fingerprints.
+    """
 
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(len(self.pairs)))
@@ -185,15 +214,33 @@ class ConceptFlow(FlowMap, Result):
         return _with_shares(_rows_frame(self).merge(layers, how="cross"), self, "shares")
 
     def component_frame(self, by_word: bool = False) -> pd.DataFrame:
-        """A row for each head and each MLP, or for each at each word; the largest share first."""
+        """The shares of the heads and MLPs as a table. The flow must have been built with `components`.
+
+        Args:
+            by_word: Whether each gets a row for each word, which needs `components="words"`.
+
+        Returns:
+            A DataFrame with a row for each head and each MLP, the largest share first.
+
+        Example:
+            >>> flow.component_frame().head()
+        """
         return _component_frame(self, by_word)
 
     def to_dict(self) -> dict[str, Any]:
         """The results and settings as plain data, ready for `json.dumps`."""
         return _flow_dict(self)
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """The map, with what the model predicts, and with the heads and MLPs if they were measured."""
+        """The map, with what the model predicts, and with the heads and MLPs if they were measured.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> flow.plot().savefig("flow.pdf")
+        """
         return draw_flow(Sheet(ax, caption), self)
 
     def summary(self) -> Prose:
@@ -204,6 +251,7 @@ class ConceptFlow(FlowMap, Result):
         """A paragraph for a methods section, with BibTeX."""
         return flow_methods(self)
 
+    @explained
     def attention(
         self,
         model: Model,
@@ -213,16 +261,46 @@ class ConceptFlow(FlowMap, Result):
         counterfactual: bool = False,
         fwd_hooks: Hooks = (),
     ) -> AttentionView:
-        """Where `heads` look in the text, or in the counterfactual. By default they are those that `summary` names."""
+        """Where some heads look in one of the flow's prompts.
+
+        Args:
+            heads: A list of `(layer, head)`. By default, those that `summary()` names.
+            pair: The number of the pair, in a flow of several.
+            counterfactual: Whether to show the counterfactual in place of the text.
+
+        Returns:
+            An `AttentionView`, which a notebook displays.
+
+        Example:
+            >>> flow.attention(model, flow.top_heads(2))
+        """
         pair = whole_number("pair", pair, 0, len(self.pairs) - 1)
         side = 1 if counterfactual else 0
         setup = replay(model, fwd_hooks, self, "flow", partial(_what_differs, self, pair, side))
         return _attention(setup, self, pair, side, heads)
 
     def save(self, path: PathLike) -> None:
-        """To one file, by convention `.mcflow`."""
+        """Write one file, which `ConceptFlow.load` opens with no model.
+
+        Args:
+            path: The file to write, by convention with the ending `.mcflow`.
+
+        Example:
+            >>> flow.save("flow.mcflow")
+        """
         write_flow(path, self.record, self.each)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """Open a saved file, with no model.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The `ConceptFlow`.
+
+        Example:
+            >>> flow = mc.ConceptFlow.load("flow.mcflow")
+        """
         return cls(*read_flow(path))

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from ..base.checks import check_text, warn, whole_number
+from ..base.docstrings import explained
 from ..base.records import Bos
 from ..base.tokens import Tokens
 from .prompts import ENTITIES, PROSE
@@ -110,6 +111,7 @@ def check_search(seed: int, n_token: int, n_concept: int, metric: str) -> tuple[
     )
 
 
+@explained
 def find_heads(
     model: Model,
     seed: int = 0,
@@ -122,11 +124,23 @@ def find_heads(
     prepend_bos: Bos = None,
     fwd_hooks: Hooks = (),
 ) -> CopyingScores:
-    """How much each head copies tokens, and how much whole words.
+    """Score how much each head copies tokens, and how much it copies whole words. The defaults take minutes.
 
-    There are `n_token` token examples, and a concept example for each of up to `n_concept` of the `entities` that have
-    2 to 5 tokens. Their prompts are padded with shuffled tokens of the text `filler`. Both default to built-in English.
-    `metric="prob"` is the paper's, and much noisier; `rescore` switches between the two afterwards.
+    Args:
+        seed: Draws the examples.
+        entities: The words or names for the concept examples. Those with 2 to 5 tokens are used. By default, built-in
+            English ones.
+        n_token: How many token examples to run.
+        n_concept: The most concept examples to run, each with one entity.
+        metric: "logprob", or "prob", which is the paper's and much noisier. `rescore` switches between them afterwards.
+        filler: A text whose shuffled tokens pad the prompts. By default, built-in English.
+
+    Returns:
+        A `HeadScores`, which draws itself, and has `top(kind)`, `agreement()` and `lenses(model)`.
+
+    Example:
+        >>> scores = mc.find_heads(model)
+        >>> scores.top("concept", 5)
     """
     setup = Setup(model, prepend_bos, fwd_hooks=fwd_hooks)
     seed, n_token, n_concept, metric = check_search(seed, n_token, n_concept, metric)

@@ -20,6 +20,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..base.alignment import MAX_WORDS, matching_places
+from ..base.docstrings import explained
 from ..base.progress import progress_bar
 from ..base.records import Bos
 from ..base.text import plural
@@ -187,7 +188,12 @@ class _MeanSetter:
 
 # %% ../../nbs/heads/interventions.ipynb #f7ab5ca7
 class Ablation(list[Hook]):
-    """Hooks that set some heads to their mean. Made by `ablate_heads`."""
+    """Hooks that set some heads to their mean. Made by `ablate_heads`.
+
+    Attributes:
+        used: How many different prompts have had the mean at each "word", and how many the "overall" one.
+        notes: What the hooks do, and which mean they have used.
+    """
 
     def __init__(self, hooks: Iterable[Hook], about: str, lined_up: dict[int, int]) -> None:
         super().__init__(hooks)
@@ -218,6 +224,7 @@ class Ablation(list[Hook]):
         return "\n".join(self.notes)
 
 # %% ../../nbs/heads/interventions.ipynb #3c4eee53
+@explained
 def ablate_heads(
     model: Model,
     heads: Iterable[Sequence[int]],
@@ -226,10 +233,20 @@ def ablate_heads(
     mean: Literal["word", "overall"] | None = None,
     prepend_bos: Bos = None,
 ) -> Ablation:
-    """Hooks that set `heads` to their mean over `reference`: texts, conversations or token ids, or built-in prose.
+    """Hooks that set some heads' outputs to their mean over reference prompts.
 
-    With a `reference`, it is the mean at each word over its prompts that line up with the one that is run, and a prompt
-    that none lines up with is refused. With none, or `mean="overall"`, it is one mean for all tokens but the first.
+    Args:
+        reference: The texts, conversations or token ids to average over. By default, built-in prose.
+        mean: "word" takes the mean at each word, over the reference prompts that line up with the one that is run, and
+            refuses a prompt that none lines up with. "overall" takes one mean for all tokens but the first. By default
+            it is "word" with a `reference`, and "overall" without.
+
+    Returns:
+        An `Ablation`, which is a list of hooks for any `fwd_hooks`. Pass it whole.
+
+    Example:
+        >>> off = mc.ablate_heads(model, [(5, 1), (6, 9)], [" red cat jam pin red cat", " red cat oak tin red cat"])
+        >>> model.run_with_hooks(" red cat fog pin red cat", fwd_hooks=off)
     """
     setup = Setup(model, prepend_bos)
     chosen = sorted(check_heads(model, heads))
@@ -275,6 +292,7 @@ def _set_outputs(z: Tensor, where: HeadContext, heads: list[int], targets: list[
     return z
 
 
+@explained
 def patch_heads(
     model: Model,
     heads: Iterable[Sequence[int]],
@@ -284,10 +302,19 @@ def patch_heads(
     *,
     prepend_bos: Bos = None,
 ) -> list[Hook]:
-    """Hooks that give `heads`, at `target_at`, the outputs that they have at `source_at` of `source`.
+    """Hooks that give some heads the outputs that they have on another prompt.
 
-    `source` is a text, a conversation or a row of token ids. `target_at=None` is the same as `source_at`; -1 is the
-    last token.
+    Args:
+        source: That prompt: a text, a conversation or a row of token ids.
+        source_at: The position in it to take the outputs from, or a list of positions. -1 is the last token.
+        target_at: Where to put them in the prompt that is run, with one position for each of `source_at`. By default,
+            the same positions.
+
+    Returns:
+        A list of hooks for any `fwd_hooks`. Pass it whole.
+
+    Example:
+        >>> model.run_with_hooks("The word is", fwd_hooks=mc.patch_heads(model, [(5, 1)], "I saw a cardinal"))
     """
     setup = Setup(model, prepend_bos)
     layers = by_layer(check_heads(model, heads))

@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..base.checks import whole_number
+from ..base.docstrings import explained
 from ..base.progress import progress_bar
 from ..base.records import Bos
 from .prompts import Prompts, as_prompts, check_token_ids
@@ -103,6 +104,7 @@ def _answer_tokens(setup: Setup, given: str | Sequence[str] | Tensor) -> list[in
     return answers
 
 
+@explained
 def scan_heads(
     model: Model,
     clean: Prompts,
@@ -115,11 +117,23 @@ def scan_heads(
     prepend_bos: Bos = None,
     fwd_hooks: Hooks = (),
 ) -> Float[Tensor, "layer head"]:
-    """The mean change in `answer` at `read_at` when each head is patched from `clean` into `corrupt` at `patch_at`.
+    """Patch each head in turn from clean prompts into corrupt ones, and measure the change in an answer.
 
-    Prompts are texts or conversations of any lengths, or token ids, whose padding is taken off. Positions count within
-    each prompt. `metric` is `"prob"` or `"logprob"`. `fwd_hooks`, and hooks already on the model, act on both prompts
-    as in `run_with_hooks`, at the price of one pass for each head.
+    Args:
+        clean: The prompts that the heads' outputs come from: texts or conversations of any lengths, or token ids, whose
+            padding is taken off.
+        corrupt: The prompts that are patched, one for each clean one.
+        answer: The one-token answer of each example: a text, a list of texts, or a tensor of token ids.
+        patch_at: The position that is patched, counted within each prompt.
+        read_at: The position at which the answer is predicted. It may not come before `patch_at`.
+        metric: "prob" for the answer's probability, or "logprob" for its logarithm.
+        fwd_hooks: Hooks that act on both prompts as in `run_with_hooks`, at the price of one pass for each head.
+
+    Returns:
+        The mean change over the examples, as a tensor `[layer, head]`.
+
+    Example:
+        >>> mc.scan_heads(model, " red cat fog pin red cat", " one two six ten red cat", " fog", patch_at=-1)
     """
     setup = Setup(model, prepend_bos, fwd_hooks=fwd_hooks)
     check_metric(metric)

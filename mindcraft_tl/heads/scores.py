@@ -20,6 +20,7 @@ from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 from torch import Tensor
 
 from ..base.checks import whole_number
+from ..base.docstrings import explained
 from ..base.records import Provenance, Run
 from ..base.storage import PathLike, damaged, read_result, write_result
 from ..base.tables import read_text
@@ -190,25 +191,68 @@ class CopyingScores(Result):
         return [f"{describe(search.provenance, search.run)} · {counts} examples · seed {search.seed}"]
 
     def top(self, kind: str, k: int | None = None) -> list[Head]:
-        """The `k` heads that score highest, best first. By default the paper's share, 80 in every 1,024."""
+        """The heads that score highest.
+
+        Args:
+            kind: "token" or "concept".
+            k: How many heads to give. By default it is the paper's share, 80 in every 1,024.
+
+        Returns:
+            A list of `(layer, head)`, with the best first.
+
+        Example:
+            >>> scores.top("concept", 5)
+        """
         ranked = ranking(self._means(kind))
         source = self.search.provenance if self.search else None
         return ScoredHeads(ranked[: self._count(k)], self.grid, source)
 
     def random(self, k: int | None = None, seed: int = 0, exclude: Iterable[Sequence[int]] = ()) -> list[Head]:
-        """`k` heads drawn evenly from all but `exclude`, as a control."""
+        """Heads drawn evenly at random, as a control.
+
+        Args:
+            k: How many heads to give. By default, as for `top`.
+            seed: Draws them.
+            exclude: Heads that may not be drawn.
+
+        Returns:
+            A list of `(layer, head)`.
+
+        Example:
+            >>> scores.random(5, exclude=scores.top("concept", 5))
+        """
         distinct = {head if isinstance(head, str) else tuple(head) for head in exclude}
         excluded = check_pairs(distinct, self.grid)
         return random_heads(self.grid, self._count(k), seed, excluded)
 
     def standard_error(self, kind: str) -> Float[Tensor, "layer head"]:
-        """Of each head's score, over the examples."""
+        """The standard error of each head's score, over the examples. Published scores have none.
+
+        Args:
+            kind: "token" or "concept".
+
+        Returns:
+            A tensor `[layer, head]`.
+
+        Example:
+            >>> scores.standard_error("concept").max()
+        """
         effects = self._effects(kind)
         error: Tensor = effects.std(0) / len(effects) ** 0.5
         return error
 
     def agreement(self, k: int | None = None) -> pd.DataFrame:
-        """A row for each kind: how well two halves of the examples agree on the scores, and on the top `k` heads."""
+        """How well two halves of the examples agree on the scores, and on the top heads.
+
+        Args:
+            k: How many heads count as the top. By default, as for `top`.
+
+        Returns:
+            A DataFrame with a row for each kind.
+
+        Example:
+            >>> scores.agreement(k=10)
+        """
         k = self._count(k)
         rows = []
         for kind in self.kinds:
@@ -217,7 +261,17 @@ class CopyingScores(Result):
         return pd.DataFrame(rows, columns=["kind", "examples", "k", "correlation", "shared_top"])
 
     def rescore(self, metric: str) -> Self:
-        """The same measurements by `"prob"` or `"logprob"`, with no model run."""
+        """The same measurements by another metric, with no model.
+
+        Args:
+            metric: "prob" or "logprob".
+
+        Returns:
+            A new `HeadScores`.
+
+        Example:
+            >>> scores.rescore("prob").top("token", 5)
+        """
         if check_metric(metric) != self.metric:
             self._effects(self.kinds[0])  # which refuses published scores
         return replace(self, metric=metric)
@@ -232,7 +286,17 @@ class CopyingScores(Result):
         return frame
 
     def to_dict(self, k: int | None = None) -> dict[str, Any]:
-        """The results and settings as plain data, ready for `json.dumps`."""
+        """The results and settings as plain data, ready for `json.dumps`.
+
+        Args:
+            k: How many heads count as the top. By default, as for `top`.
+
+        Returns:
+            A dict with the top heads, every head's scores and the settings.
+
+        Example:
+            >>> scores.to_dict(k=5)["top"]
+        """
         top = {kind: list(self.top(kind, k)) for kind in self.kinds}
         data: dict[str, Any] = {"top": top, "metric": self.metric}
         if self.search:
@@ -243,7 +307,17 @@ class CopyingScores(Result):
         return data
 
     def summary(self, k: int | None = None) -> str:
-        """The top `k` heads of each kind as text."""
+        """The top heads of each kind, with their scores.
+
+        Args:
+            k: How many heads to list. By default, as for `top`.
+
+        Returns:
+            A string.
+
+        Example:
+            >>> print(scores.summary(5))
+        """
         k = self._count(k)
         lines = []
         for kind in self.kinds:
@@ -254,12 +328,31 @@ class CopyingScores(Result):
                 lines.append(f"  split halves: r = {correlation:.2f}, {shared} of the top {k} shared")
         return "\n".join(lines + self.notes)
 
+    @explained
     def plot(self, k: int | None = None, *, ax: Target = None, caption: bool = True) -> Figure:
-        """A heat map for each kind, with its top `k` heads marked."""
+        """A heat map for each kind of score, with its top heads marked.
+
+        Args:
+            k: How many heads to mark. By default, as for `top`.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> scores.plot(k=5).savefig("heads.pdf")
+        """
         means = {kind: self._means(kind) for kind in self.kinds}
         return draw_head_scores(Sheet(ax, caption), means, self._count(k), self._quantity, self.notes[0])
 
     def save(self, path: PathLike) -> None:
+        """Write one file, which `HeadScores.load` opens with no model.
+
+        Args:
+            path: The file to write, by convention with the ending `.mcheads`.
+
+        Example:
+            >>> scores.save("scores.mcheads")
+        """
         tensors = {}
         for kind, data in self._data.items():
             if isinstance(data, Scan):
@@ -272,6 +365,17 @@ class CopyingScores(Result):
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """Open a saved file, with no model.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The `HeadScores`.
+
+        Example:
+            >>> scores = mc.HeadScores.load("scores.mcheads")
+        """
         try:
             _, record, tensors = read_result(path, KIND, VERSION)
         except ValueError as error:
@@ -293,7 +397,18 @@ class CopyingScores(Result):
 
     @classmethod
     def from_published(cls, *, token: PathLike | None = None, concept: PathLike | None = None) -> Self:
-        """From either or both of Feucht et al.'s `token_copying_*.json` and `concept_copying_*.json`."""
+        """Read the scores that Feucht et al. published, from either or both of their files.
+
+        Args:
+            token: The path of a `token_copying_*.json`.
+            concept: The path of a `concept_copying_*.json`.
+
+        Returns:
+            A `HeadScores` by the metric "prob", without standard errors.
+
+        Example:
+            >>> mc.HeadScores.from_published(concept="concept_copying.json")
+        """
         paths = {"token": token, "concept": concept}
         means = {kind: read_published(path) for kind, path in paths.items() if path is not None}
         if not means:

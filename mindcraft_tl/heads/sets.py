@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.conversations import PromptLike, check_prompt
+from ..base.docstrings import explained
 from ..base.records import Bos, Chat, Provenance
 from ..base.text import printable
 from ..model.anatomy import Model
@@ -145,6 +146,7 @@ def by_layer(heads: Iterable[Head]) -> dict[int, list[int]]:
     return layers
 
 # %% ../../nbs/heads/sets.ipynb #286e8cfd
+@explained
 def head_attention(
     model: Model,
     text: PromptLike,
@@ -154,7 +156,18 @@ def head_attention(
     chat: Chat = False,
     fwd_hooks: Hooks = (),
 ) -> AttentionView:
-    """The attention patterns of `heads` on `text`, for a notebook to display."""
+    """The attention patterns of some heads on a text.
+
+    Args:
+        text: A string or a conversation.
+
+    Returns:
+        An `AttentionView`, which a notebook displays. It has `patterns` as `[head, query, key]`, `plot()`, and
+        `interactive()`, which shows the same heads in circuitsvis.
+
+    Example:
+        >>> mc.head_attention(model, "The cat sat on the mat", [(4, 11), (5, 5)])
+    """
     setup = Setup(model, prepend_bos, chat, fwd_hooks)
     chosen = check_heads(model, heads)
     (prompt,) = setup.tokens([check_prompt(text)])

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from scipy.stats import rankdata
 
 from ..base.checks import whole_number
+from ..base.docstrings import explained
 from ..base.progress import progress_bar
 from ..base.statistics import proportion_interval
 from ..base.text import in_words, plural
@@ -119,7 +120,17 @@ _UNTESTED = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Agreement(Result):
-    """How well a hierarchy's shape agrees with a taxonomy. Made by `agreement` of a hierarchy."""
+    """How well a hierarchy's shape agrees with a taxonomy. Made by `agreement` of a hierarchy.
+
+    Attributes:
+        value: The share of triples of words that agree with the taxonomy. Chance is ½.
+        interval: Its 95 % interval over the words.
+        shuffled: Its mean when the categories are shuffled among words with as many tokens.
+        p: The p-value from those shuffles.
+        verdict: "holds", "reversed" or "not shown"; or why there is no test: "too few words", "token length" or "no
+            structure".
+        holds: Whether the verdict is "holds".
+    """
 
     value: float
     interval: tuple[float, float]
@@ -174,7 +185,16 @@ class Agreement(Result):
             figures += f"; token length alone gives {self.shuffled:.2f}"
         return Prose(f"{self.claims[self.verdict]} ({figures}).")
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """The result and its interval, beside that of shuffled categories.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> agreement.plot().savefig("agreement.pdf")
+        """
         return _draw(Sheet(ax, caption), self)
 
     def __repr__(self) -> str:
@@ -195,7 +215,14 @@ def _draw(sheet: Sheet, test: Agreement) -> Figure:
 # %% ../../nbs/hierarchy/agreement.ipynb #f3cf430d
 @dataclass(frozen=True, eq=False, repr=False)
 class CoarseBeforeFine(Agreement):
-    """Whether a taxonomy's coarse distinctions are read before its fine ones. Made by `coarse_before_fine`."""
+    """Whether a taxonomy's coarse distinctions are read before its fine ones. Made by `coarse_before_fine`.
+
+    It has the members of an `Agreement`, and these.
+
+    Attributes:
+        levels: A DataFrame of the mean depth, by the number of categories that two words share.
+        relative: This result itself.
+    """
 
     levels: pd.DataFrame  # the mean depth by the number of categories that two words share
 

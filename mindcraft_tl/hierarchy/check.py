@@ -23,6 +23,7 @@ from matplotlib.lines import Line2D
 from torch import Tensor
 
 from ..base.checks import whole_number
+from ..base.docstrings import explained
 from ..base.statistics import interval
 from ..base.text import in_words, plural, printable
 from .data import HierarchyData
@@ -140,7 +141,16 @@ def _split_sentence(row: Any) -> str:
 # %% ../../nbs/hierarchy/check.ipynb #de60eb26
 @dataclass(frozen=True, eq=False, repr=False)
 class SplitCheck(Result):
-    """How far one direction moves each of some splits, and what the others keep. Made by `split_check`."""
+    """How far one direction moves each of some splits, and what the others keep. Made by `split_check`.
+
+    Attributes:
+        moved: For each moved split, 0 if nothing changed, ½ if its sides cannot be told apart, and 1 if they changed
+            places.
+        random: The mean of the same for the random vectors.
+        kept: The share of its effect that each split keeps when another is moved, as `[split, measured]`. The columns
+            are the hierarchy's splits, and then any other moved ones. It is NaN where it was not measured.
+        after_block: The block whose output was edited.
+    """
 
     hierarchy: HierarchyData
     splits: tuple[TwoSets, ...]
@@ -233,8 +243,16 @@ class SplitCheck(Result):
             "kept_below": kept[self.relations[index] == "below"].dropna().median(),
         }
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """`moved` by block beside the random vectors, above the table of what each split kept."""
+        """`moved` by block beside the random vectors, above the table of what each split kept.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> check.plot().savefig("check.pdf")
+        """
         return _draw_check(Sheet(ax, caption), self)
 
     def summary(self) -> Prose:

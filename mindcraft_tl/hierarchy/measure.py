@@ -21,6 +21,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from ..base.conversations import Prompt, PromptLike, rewrite
+from ..base.docstrings import explained
 from ..base.progress import progress_bar
 from ..base.records import Bos, Chat
 from ..base.tokens import Tokens
@@ -461,6 +462,7 @@ def _by_cosine(setup: Setup, method: Method, contexts: Sequence[Prompt], words: 
     return MeasuredTree(branching, structure, no_tokens, prompts, lengths, remarks)
 
 # %% ../../nbs/hierarchy/measure.ipynb #8d372b90
+@explained
 def concept_hierarchy(
     model: Model,
     template: PromptLike | Iterable[PromptLike] | None = None,
@@ -482,17 +484,12 @@ def concept_hierarchy(
     """The model's own taxonomy of some words, with the blocks that read each split.
 
     Args:
-        model: A model from `mc.load`, or any TransformerLens model.
         template: A text with `{}` for the word and a few tokens after it, or several such texts. By default, ten
             built-in contexts.
         words: A list, a dict of categories, a table or a file. Categories colour and test the tree, and never shape it.
         method: "read"; or "paper", "raw", "stable" or a `Method`, whose trees have the layer as their depth.
         k: The components that the paper's method keeps.
         tau: The threshold, as in a tree. Under "read", a split's layer is the first whose share is above 1 − `tau`.
-        prepend_bos: Whether BOS goes first, or the token that does. By default as the model does, except that
-            "read" puts one before a word that would start the prompt.
-        chat: Whether to wrap each prompt in the chat template, or that template's arguments.
-        fwd_hooks: Hooks that act on each prompt as in `run_with_hooks`.
         examples: In place of `words`, some texts for each label, as `{"law": [...], "health": [...]}` or as a table or
             file with the columns `text` and `label`. The leaves of the tree are then the labels.
         kind: "noun", "verb", "adjective", "name" or "text", which chooses the built-in contexts. By default it is
@@ -502,8 +499,6 @@ def concept_hierarchy(
         columns: A table's columns, if they are not called `word` and `category`, as in
             `{"word": "name", "category": ["domain", "kind"]}`. Several are levels, from coarse to fine. With examples
             the keys are "text" and "label".
-        encoding: That of a text file of words.
-        sheet: The sheet of a workbook, if several hold words.
 
     Returns:
         A `ConceptHierarchy`, which draws itself, and has `splits`, `between(a, b)` and `summary()`.

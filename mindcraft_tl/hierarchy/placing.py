@@ -16,6 +16,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 from matplotlib.figure import Figure
 
+from ..base.docstrings import explained
 from ..base.progress import progress_bar
 from ..base.text import in_words, plural, printable
 from . import text
@@ -110,8 +111,16 @@ class Placement(Result):
         resampled = len(self.hierarchy.measurement.gaps) > 1
         return methods_of([*own.sentences, f"{self._method} {support}" if resampled else self._method], own.running)
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """The tree, with these words in it."""
+        """The tree, with these words in it.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> placement.plot().savefig("placement.pdf")
+        """
         return draw_hierarchy(Sheet(ax, caption), self.hierarchy, asides=self._asides)
 
     def __repr__(self) -> str:

@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..base.checks import whole_number
+from ..base.docstrings import explained
 from ..base.storage import PathLike, check_destination, write_atomically
 from ..base.text import printable
 from ..heads.scores import CopyingScores
@@ -49,7 +50,27 @@ if TYPE_CHECKING:  # `pages` needs anywidget, which is slow to import
 # %% ../../nbs/hierarchy/result.ipynb #032aa878
 @dataclass(frozen=True, eq=False, repr=False)
 class ConceptHierarchy(HierarchyData, Result):
-    """A model's own taxonomy of some words. Made by `concept_hierarchy` or `ConceptHierarchy.load`."""
+    """A model's own taxonomy of some words. Made by `concept_hierarchy` or `ConceptHierarchy.load`.
+
+    Attributes:
+        splits: Each `Split` of the tree, with the root first and each before those below it.
+        root: All the words as a `Cluster`, whose children are clusters too.
+        structure: A `Structure`, which says whether the words have any, and of what shape.
+        split_layers: For each two words in either order, the layer of the split that parts them in the tree.
+        branch_layers: For each two words in either order, the layer at which they part when compared alone.
+        distances: The mean over the contexts, as `[layer, word, word]`. A layer that was not measured is NaN.
+        words: The words or labels, sorted.
+        examples: If the leaves are labels, the texts of each.
+        categories: The categories that were given.
+        contexts: The templates that the shape comes from.
+        cut_contexts: Those in which the layers were measured.
+        kind: The kind of the built-in contexts, if they were used.
+        method: The name of the method.
+        tau: Its threshold.
+        n_layers: How many layers the model has.
+        run: The `Run`, which says how the prompts were put through the model.
+        provenance: The model's name, precision and fingerprints.
+    """
 
     # What was measured
 
@@ -71,7 +92,17 @@ class ConceptHierarchy(HierarchyData, Result):
         return torch.from_numpy(whole)
 
     def rescore(self, *, tau: float | None = None) -> Self:
-        """The same hierarchy under another `tau`, with no model run. `None` is the method's own."""
+        """The same hierarchy under another threshold, with no model.
+
+        Args:
+            tau: The threshold. `None` is the method's own.
+
+        Returns:
+            A new `ConceptHierarchy`.
+
+        Example:
+            >>> hierarchy.rescore(tau=0.25).splits[0].layer
+        """
         return replace(self, measurement=self.measurement.rescored(tau))
 
     # The tree
@@ -98,8 +129,15 @@ class ConceptHierarchy(HierarchyData, Result):
     def between(self, a: str | Iterable[str], b: str | Iterable[str]) -> Parting:
         """Where two sets of the words part, whatever the tree does with them.
 
-        `a` and `b` are each a word or several. The result has a split's `layer`, `span`, `depth`, `shares`, `size`
-        and their intervals.
+        Args:
+            a: One of the hierarchy's words, or a list of them.
+            b: Another word or list, with no word of `a`.
+
+        Returns:
+            A `Parting`, with a split's `layer`, `span`, `depth`, `shares` and `size`, and their intervals.
+
+        Example:
+            >>> hierarchy.between(["owl", "duck"], "oak").depth
         """
         first, second = self.places_of(a), self.places_of(b)
         if not (len(first) and len(second)) or set(first) & set(second):
@@ -108,19 +146,36 @@ class ConceptHierarchy(HierarchyData, Result):
 
     # Tests against a taxonomy
 
+    @explained
     def agreement(self, taxonomy: WordsLike | None = None, *, seed: int = 0) -> Agreement:
         """How well the tree's shape agrees with a taxonomy.
 
-        `taxonomy` is `{"dog": ("animal", "mammal"), ...}` or anything that `words` takes, and by default the
-        hierarchy's own categories. `seed` is that of the shuffles. The result has `value`, `interval`, `shuffled`, `p`,
-        `holds` and a `verdict`.
+        Of the triples in which the taxonomy puts b nearer to a than c, this is the share in which the tree joins a to b
+        first. Chance is ½.
+
+        Args:
+            seed: Draws the shuffles of the categories.
+
+        Returns:
+            An `Agreement`, with `value`, `interval`, `p` and a `verdict`.
+
+        Example:
+            >>> hierarchy.agreement().verdict
         """
         return score_shape(self, taxonomy, seed)
 
+    @explained
     def coarse_before_fine(self, taxonomy: WordsLike | None = None, *, seed: int = 0) -> CoarseBeforeFine:
         """Whether words that a taxonomy puts far apart are told apart at a smaller depth than near ones.
 
-        It takes and gives what `agreement` does. `levels` has the mean depth by the number of shared categories.
+        Args:
+            seed: Draws the shuffles of the categories.
+
+        Returns:
+            A `CoarseBeforeFine`, which has the members of an `Agreement`, and `levels`.
+
+        Example:
+            >>> hierarchy.coarse_before_fine().levels
         """
         return score_order(self, taxonomy, seed)
 
@@ -177,6 +232,7 @@ class ConceptHierarchy(HierarchyData, Result):
 
     # The heads behind a split
 
+    @explained
     def readers(
         self,
         model: Model,
@@ -189,9 +245,17 @@ class ConceptHierarchy(HierarchyData, Result):
     ) -> Readers:
         """The heads that read a split's words, found by cutting one head at a time.
 
-        `model` and `fwd_hooks` must be those that made the hierarchy. `split` is as for `direction`.
-        `layers` are the blocks to try, or "all"; by default the split's own layer. The heads are tried on `n_pairs`
-        pairs of words from its two sides. With `scores` from `find_heads`, each reader's kind is named.
+        Args:
+            split: Its number, the split itself, or a tuple of two lists of the hierarchy's words.
+            layers: The blocks to try, or "all". By default, the split's own layer.
+            n_pairs: On how many pairs of words from the two sides the heads are tried.
+            scores: Scores from `find_heads`. With them, each reader is called a concept head, a token head or neither.
+
+        Returns:
+            A `Readers`, which draws itself, and has `heads` and `summary()`.
+
+        Example:
+            >>> hierarchy.readers(model, 0).heads
         """
         sets = two_sets(self, split)
         split = self.measurement.between(sets.first, sets.second)
@@ -208,8 +272,16 @@ class ConceptHierarchy(HierarchyData, Result):
 
     # Words and tables
 
+    @explained
     def summary(self, taxonomy: WordsLike | None = None) -> Prose:
-        """A few sentences on what was found, with its tests against `taxonomy`: by default, its own categories."""
+        """A few sentences on what was found, with the tests against a taxonomy.
+
+        Returns:
+            The sentences, as text that a notebook displays.
+
+        Example:
+            >>> hierarchy.summary()
+        """
         return text.summary(self, taxonomy_tests(self, taxonomy))
 
     def methods(self) -> Methods:
@@ -242,32 +314,63 @@ class ConceptHierarchy(HierarchyData, Result):
 
     # Figures and pages
 
+    @explained
     def plot(
         self, *, ax: Target = None, caption: bool = True, split: int | Split = 0, rows: int | None = None
     ) -> Figure:
-        """The tree beside the blocks that read each split, on `ax` if that is given, with or without its `caption`.
+        """The tree, beside the blocks that read each split.
 
-        `split` draws only what is under that split. `rows` is the most groups to draw; past 60 words it is 28.
+        Args:
+            split: A split or its number. Only what is under it is drawn.
+            rows: The most groups to draw. By default every word is drawn, or past 60 words 28 groups.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> hierarchy.plot(split=1).savefig("branch.pdf")
         """
         return draw_hierarchy(Sheet(ax, caption), self, self.number_of(split), _check_rows(rows))
 
+    @explained
     def plot_map(self, *, ax: Target = None, caption: bool = True) -> Figure:
         """The words in a plane, with any line or ring traced. The caption says how much the plane leaves out.
 
-        Args:
-            ax: Axes or a subfigure to draw on. By default, a new figure.
-            caption: Whether to write the caption.
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> hierarchy.plot_map().savefig("hierarchy.pdf")
         """
         return draw_plane(Sheet(ax, caption), self)
 
     def explore(self, *, split: int | Split = 0, rows: int | None = None) -> "HierarchyView":
-        """A widget that finds words and shows any split up close. `split` and `rows` are as in `plot`."""
+        """A notebook widget that finds words and shows any split up close.
+
+        Args:
+            split: The split to start at, or its number.
+            rows: The most groups to draw, as in `plot`.
+
+        Returns:
+            The widget. Its `split` is the one on screen.
+
+        Example:
+            >>> hierarchy.explore()
+        """
         from mindcraft_tl.hierarchy.pages import HierarchyView
 
         return HierarchyView(self, self.number_of(split), _check_rows(rows))
 
+    @explained
     def report(self, path: PathLike, taxonomy: WordsLike | None = None) -> None:
-        """Write one HTML file to `path` that needs no other. `taxonomy` is as in `summary`."""
+        """Write one HTML file about this hierarchy that needs no other.
+
+        Args:
+            path: The file to write.
+
+        Example:
+            >>> hierarchy.report("words.html")
+        """
         from mindcraft_tl.hierarchy.pages import report_page
 
         check_destination(path)
@@ -277,7 +380,11 @@ class ConceptHierarchy(HierarchyData, Result):
     # Exports and files
 
     def to_newick(self) -> str:
-        """The tree in Newick's format, with the heights of `to_linkage()`."""
+        """The tree in Newick's format, with the heights of `to_linkage()`.
+
+        Example:
+            >>> hierarchy.to_newick()
+        """
         top = self.n_layers if self.measurement.by_layer else self.root.height
         return newick(self.root, top)
 
@@ -285,6 +392,9 @@ class ConceptHierarchy(HierarchyData, Result):
         """The tree for `scipy.cluster.hierarchy`, with the leaves in the order of `words`.
 
         Under "read" the heights are Ward's. Under a cosine they are `n_layers − layer`.
+
+        Example:
+            >>> scipy.cluster.hierarchy.dendrogram(hierarchy.to_linkage(), labels=hierarchy.words)
         """
         return sorted_linkage(self.measurement)
 
@@ -310,11 +420,29 @@ class ConceptHierarchy(HierarchyData, Result):
         }
 
     def save(self, path: PathLike) -> None:
-        """Write a `.mchier` file, which `ConceptHierarchy.load` opens with no model."""
+        """Write one file, which `ConceptHierarchy.load` opens with no model.
+
+        Args:
+            path: The file to write, by convention with the ending `.mchier`.
+
+        Example:
+            >>> hierarchy.save("hierarchy.mchier")
+        """
         write_hierarchy(path, self)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """Open a saved file, with no model.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The `ConceptHierarchy`.
+
+        Example:
+            >>> hierarchy = mc.ConceptHierarchy.load("hierarchy.mchier")
+        """
         return cls(**read_hierarchy(path))
 
 

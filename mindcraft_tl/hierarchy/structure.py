@@ -78,6 +78,18 @@ STRONG = 0.35  # a contrast that needs no familiarity, with twelve words or with
 
 @dataclass(frozen=True)
 class Structure:
+    """Whether a hierarchy's words have any structure for the model. It is the hierarchy's `structure`.
+
+    Attributes:
+        found: Whether they have, or `None` where that cannot be tested.
+        shape: "tree", "line" or "ring", or `None` where no structure was found.
+        reason: Why, in words.
+        consistency: How well the contexts agree on which words are near.
+        contrast: How large that pattern is, over the mean distance between words.
+        familiarity: How differently the model treats the median word from made-up ones.
+        unfamiliar: The words that it treats much as it does made-up ones.
+    """
+
     found: bool | None  # None where it cannot be tested
     reason: str
     contrast: float | None

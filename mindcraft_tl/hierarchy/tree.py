@@ -197,7 +197,24 @@ LayerInterval: TypeAlias = tuple[int | None, int | None]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Parting:
-    """Where two sets of words part. Whatever was not measured, or does not exist, is `None`."""
+    """Where two sets of words part. Made by a hierarchy's `between`.
+
+    Whatever was not measured, or does not exist, is `None`. Intervals are 95 %, over the contexts.
+
+    Attributes:
+        sides: The two sets of words.
+        layer: The layer at which they part. Under "read", it is the first block whose share is above 1 − τ.
+        span: The first block whose share is above ¼, and the first above ¾.
+        depth: The mean block in which the difference is read.
+        shares: The share of the effect that is read up to and including each block.
+        size: Under "read", the effect in nats with nothing cut. Otherwise, the mean distance at the last layer.
+        sizes: The size in each context.
+        curve: The size at each layer, with NaN where it was not measured.
+        interval: The interval of `layer`.
+        span_interval: The interval of each end of `span`.
+        depth_interval: The interval of `depth`.
+        shares_interval: The lower and the upper ends for `shares`, as `[2, layer]`.
+    """
 
     sides: Sides
     sizes: Float[Array, " context"] = field(repr=False)  # the size in each context
@@ -224,7 +241,16 @@ class Parting:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Split(Parting):
-    """A parting that the tree makes."""
+    """A parting that the tree makes. It has the members of a `Parting`, and these.
+
+    Attributes:
+        number: Its place in the hierarchy's `splits`.
+        support: The share of trees from resampled contexts that have it.
+        weak: Whether its support is under 70 %, or the words do not form a tree.
+        tokens: The next tokens that it moves most towards each side.
+        explained_by: "letter case" or "token length", if that alone tells its sides apart.
+        driven_by: The place in `contexts` of one context that it rests on, if there is one.
+    """
 
     number: int
     children: tuple[int | None, int | None] = field(repr=False)  # the split of each side; `None` for one word
@@ -266,6 +292,14 @@ def opened_splits(splits: Sequence[Split], top: int, tips: int) -> list[int]:
 # %% ../../nbs/hierarchy/tree.ipynb #3f187c49
 @dataclass(frozen=True)
 class Cluster:
+    """Some words that stand together in a hierarchy, such as its `root`.
+
+    Attributes:
+        words: The words.
+        layer: The layer at which they part, or `None`.
+        children: The clusters into which they part.
+    """
+
     words: tuple[str, ...]
     layer: int | None  # where it parts into `children`
     children: tuple["Cluster", ...] = ()

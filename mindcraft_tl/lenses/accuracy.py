@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 from torch import Tensor
 
+from ..base.docstrings import explained
 from ..base.records import Provenance, Run
 from ..base.statistics import clustered_error
 from ..base.text import printable
@@ -252,25 +253,51 @@ class AnalogyScores(Result):
         """A row for each task, lens and layer. The `random_` columns are the mean over the lens's controls."""
         return pd.concat([outcome.by_layer() for outcome in self._outcomes], ignore_index=True)
 
+    @explained
     def best(self, query_words: bool = True) -> pd.DataFrame:
-        """A row for each task and lens: its accuracy when each half of the questions picks the layer for the other.
+        """The accuracy when each half of the questions picks the layer for the other half.
 
-        `gain` is over the raw states, if they were among the lenses. `query_words=False` takes a, b and d out of the
-        candidates.
+        Returns:
+            A DataFrame with a row for each task and lens. Its `gain` is over the raw states, if they were among the
+            lenses.
+
+        Example:
+            >>> mc.analogies(model, "questions.txt", scores.lenses(model)).best(query_words=False)
         """
         raw = {outcome.task: outcome for outcome in self._outcomes if not outcome.n_heads}
         rows = [outcome.best(query_words, raw.get(outcome.task)) for outcome in self._outcomes]
         return pd.DataFrame(rows).astype(_COUNTS)
 
+    @explained
     def plot(self, query_words: bool = True, *, ax: Target = None, caption: bool = True) -> Figure:
-        """Accuracy by layer: a panel for each task, a line for each lens, and a dotted one for its control."""
+        """Accuracy by layer: a panel for each task, a line for each lens, and a dotted one for its control.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> mc.analogies(model, "questions.txt", lens).plot()
+        """
         measure = "accuracy" if query_words else "accuracy_without_query"
         return draw_layers(Sheet(ax, caption), self.to_frame(), measure, self._caption(query_words))
 
+    @explained
     def plot_sweep(
         self, by: str, task: str | None = None, query_words: bool = True, *, ax: Target = None, caption: bool = True
     ) -> Figure:
-        """Held-out accuracy against `"rank"` or `"n_heads"`. Lenses that were given one `name` make a line."""
+        """Held-out accuracy against the size of the lens. Lenses that were given one `name` make a line.
+
+        Args:
+            by: "rank" or "n_heads".
+            task: The task to draw. By default, the first.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> lenses = {f"rank {rank}": lens.low_rank(rank) for rank in (8, 64)}
+            >>> mc.analogies(model, "questions.txt", lenses).plot_sweep("rank")
+        """
         if by not in _COUNTS:
             raise ValueError(f"Cannot sweep by {by!r}. Choose from 'rank', 'n_heads'.")
         tasks = list(self.prefixes)

@@ -17,6 +17,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ..base.checks import whole_number
+from ..base.docstrings import explained
 from ..base.progress import progress_bar
 from ..base.records import Bos
 from ..base.tokens import Tokens
@@ -48,6 +49,7 @@ def _word_prompts(setup: Setup, prefix: str, words: Sequence[str]) -> list[Token
     return setup.tokens([prefix + word for word in words])
 
 # %% ../../nbs/lenses/analogies.ipynb #e5d4a6b2
+@explained
 def analogy(
     model: Model,
     expression: str | Sequence[str],
@@ -58,7 +60,21 @@ def analogy(
     prepend_bos: Bos = None,
     fwd_hooks: Hooks = (),
 ) -> pd.DataFrame:
-    """At each layer, the nearest of `candidates` to `"a - b + d"`, with those three words among them and without."""
+    """The word that is nearest to one sum of words, at each layer.
+
+    Args:
+        expression: The sum, as `"a - b + d"` or as those three words.
+        candidates: The possible answers.
+        lens: A lens to read the states through. By default they are raw.
+        prefix: The text that goes before each word.
+
+    Returns:
+        A DataFrame with a row for each layer. It has the `nearest` word and its `cosine`, and the same without the
+        three words of the sum among the candidates.
+
+    Example:
+        >>> mc.analogy(model, "Athens - Greece + China", ["Beijing", "Oslo", "Lima"])
+    """
     check_lenses(model, {"lens": lens})
     setup = Setup(model, prepend_bos, fwd_hooks=fwd_hooks)
     query = parse_sum(expression)
@@ -154,6 +170,7 @@ def _prefixes(prefix: str | Mapping[str, str], tasks: Iterable[str]) -> dict[str
     return {task: prefix[task] for task in tasks}
 
 
+@explained
 def analogies(
     model: Model,
     path: Questions,
@@ -171,10 +188,22 @@ def analogies(
 ) -> AnalogyScores:
     """How often the nearest of a task's words to a - b + d is c, for questions `a b c d`, at each layer and lens.
 
-    `path` is a file or a folder, a list of questions or of pairs `(word, answer)`, or a dictionary of such lists by
-    task. `prefix` is one text, or one for each task. Each lens is set against `controls` lenses of random heads. `seed`
-    draws those, draws `max_pairs` of a longer list, and splits the questions for `best`. `encoding` is that of a text
-    file, and `sheet` chooses one of a workbook.
+    Args:
+        path: A file or a folder, a list of questions or of pairs `(word, answer)`, or a dict of such lists by task.
+            They may hold 5,000 words in all.
+        lenses: One lens, or a dict of them by name, in which `None` stands for the raw states. By default, the raw
+            states alone.
+        tasks: The name of a task to run, or several. By default, all.
+        prefix: The text that goes before each word, or a dict with one for each task.
+        controls: Against how many lenses of random heads each lens is set.
+        seed: Draws those heads and any sample of pairs, and splits the questions for `best`.
+        max_pairs: A longer list of pairs is sampled down to this many.
+
+    Returns:
+        An `AnalogyScores`, which draws itself, and has `best()`.
+
+    Example:
+        >>> mc.analogies(model, {"Peru": "Lima", "Norway": "Oslo", "Italy": "Rome"}, lens).best()
     """
     lenses = check_lenses(model, {"raw": None} if lenses is None else lenses)
     setup = Setup(model, prepend_bos, fwd_hooks=fwd_hooks)

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.conversations import PromptLike, check_prompt
+from ..base.docstrings import explained
 from ..base.records import Bos, Chat, Provenance, Run
 from ..base.text import plural, printable
 from ..heads import find
@@ -136,8 +137,16 @@ class LensTable(Result):
         """A row for each lens, layer, position and rank."""
         return self._rows.copy()
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """The likeliest token in each cell, shaded by its probability."""
+        """The likeliest token in each cell, shaded by its probability.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> table.plot().savefig("table.pdf")
+        """
         return draw_table(Sheet(ax, caption), token_grids(self._rows, self.tokens), self._caption())
 
     def __repr__(self) -> str:
@@ -195,7 +204,14 @@ def draw_spectrum(sheet: Sheet, singular_values: Tensor, title: str, caption: st
 # %% ../../nbs/lenses/lens.ipynb #78f5eec8
 @dataclass(frozen=True, eq=False, repr=False)
 class Lens(Result):
-    """The sum of W_V W_O over some heads, applied to a state as `h @ matrix`. Made by `lens`."""
+    """The sum of W_V W_O over some heads, applied to a state as `h @ matrix`. Made by `lens`.
+
+    Attributes:
+        matrix: That sum, as `[d_model, d_model]`.
+        heads: The heads, as `(layer, head)`.
+        name: Its label.
+        rank: What `low_rank` cut it to, or `None`.
+    """
 
     matrix: Float[Tensor, "d_model d_model"]
     heads: tuple[Head, ...]
@@ -241,7 +257,17 @@ class Lens(Result):
             return states @ self.matrix
 
     def low_rank(self, rank: int) -> "Lens":
-        """The nearest lens of at most that rank: the largest singular values are kept."""
+        """The nearest lens of a lower rank.
+
+        Args:
+            rank: How many of the largest singular values to keep.
+
+        Returns:
+            A new `Lens`.
+
+        Example:
+            >>> lens.low_rank(64)
+        """
         rank = whole_number("rank", rank, 1, len(self.matrix))
         if self.rank:
             rank = min(rank, self.rank)
@@ -250,7 +276,11 @@ class Lens(Result):
         return replace(self, matrix=matrix.float(), rank=rank)
 
     def transfer(self) -> "Lens":
-        """The same matrix, for use on any model of this shape, such as a fine-tune. Its name says where it is from."""
+        """The same matrix, for use on any model of this shape, such as a fine-tune. Its name says where it is from.
+
+        Example:
+            >>> lens.transfer().read(tuned_model, "A red kite")
+        """
         model_name = self.provenance.model.rpartition("/")[2]
         return replace(self, name=f"{model_name} {self.name}", _sample=None)
 
@@ -271,8 +301,21 @@ class Lens(Result):
             way_out = "Make it on this model, or pass lens.transfer() if that is meant."
             made_on.require_same(setup.provenance, f"The lens {self.name!r}", way_out)
 
+    @explained
     def decode(self, model: Model, states: Float[Tensor, "*pos d_model"], top: int = 5) -> pd.DataFrame:
-        """The `top` tokens for one state or a row of them, through this lens, the final norm and the unembedding."""
+        """The likeliest tokens for your own states, through this lens, the final norm and the unembedding.
+
+        Args:
+            states: Residual states, as a tensor `[d_model]` or `[pos, d_model]`.
+            top: How many tokens to give for each.
+
+        Returns:
+            A DataFrame with a row for each position and rank.
+
+        Example:
+            >>> _, cache = model.run_with_cache("A red kite")
+            >>> lens.decode(model, cache["blocks.5.hook_resid_post"][0])
+        """
         self.check(model)
         top = _check_top(model, top)
         if not isinstance(states, Tensor):
@@ -286,6 +329,7 @@ class Lens(Result):
         rows = require_finite(rows, "states").reshape(-1, d_model)
         return top_tokens(Setup(model), rows @ self.matrix, range(len(rows)), top)
 
+    @explained
     def read(
         self,
         model: Model,
@@ -298,7 +342,20 @@ class Lens(Result):
         chat: Chat = False,
         fwd_hooks: Hooks = (),
     ) -> LensTable:
-        """The states of `text` after each layer, decoded through this lens and, beside it, the logit lens."""
+        """Decode a text's states after each layer through this lens and, beside it, the logit lens.
+
+        Args:
+            text: A string or a conversation.
+            layers: The layer or layers to read after. By default, all.
+            positions: The position or positions to read. By default, all but BOS.
+            top: How many tokens to keep for each state.
+
+        Returns:
+            A `LensTable`, which draws itself.
+
+        Example:
+            >>> lens.read(model, "A red kite", positions=-1, top=3).to_frame()
+        """
         self.check(model)
         top = _check_top(model, top)
         setup = Setup(model, prepend_bos, chat, fwd_hooks)
@@ -311,8 +368,16 @@ class Lens(Result):
         energy = values.square().cumsum(0) / values.square().sum()
         return pd.DataFrame({"rank": range(1, len(values) + 1), "singular_value": values, "energy": energy})
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """The singular values."""
+        """The singular values.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> lens.plot().savefig("lens.pdf")
+        """
         _, values, _ = self._svd
         return draw_spectrum(Sheet(ax, caption), values, self._title, self.notes[0])
 
@@ -336,8 +401,21 @@ def _check_top(model: Model, top: int) -> int:
     return whole_number("top", top, 1, min(MAX_TOP, model.cfg.d_vocab))
 
 # %% ../../nbs/lenses/lens.ipynb #f1254244
+@explained
 def lens(model: Model, heads: Iterable[Sequence[int]] | Literal["all"], name: str = "lens") -> Lens:
-    """The lens of `heads`: `(layer, head)` pairs, or `"all"`. `name` labels it in figures."""
+    """The lens of some heads: the sum of their W_V W_O, through which a residual state can be read.
+
+    Args:
+        heads: A list of `(layer, head)`, or "all".
+        name: Its label in figures and tables.
+
+    Returns:
+        A `Lens`, with `matrix` and `read(model, text)`.
+
+    Example:
+        >>> lens = mc.lens(model, scores.top("concept"), name="concept")
+        >>> lens.read(model, "He played for the St. Louis Cardinals")
+    """
     setup = Setup(model)
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}.")
@@ -376,10 +454,28 @@ def through(states: Float[Tensor, "*batch d_model"], lens: Lens | None) -> Float
 
 # %% ../../nbs/lenses/lens.ipynb #e4ba2182
 class HeadScores(CopyingScores):
-    """Token and concept copying scores. Made by `find_heads`, `HeadScores.load` or `HeadScores.from_published`."""
+    """Token and concept copying scores. Made by `find_heads`, `HeadScores.load` or `HeadScores.from_published`.
 
+    Attributes:
+        token: Each head's token copying score, as `[layer, head]`: the mean rise of the next token of a random run.
+        concept: Its concept copying score: the mean rise of an entity's second token.
+        metric: "logprob" or "prob", in which the rises are measured.
+    """
+
+    @explained
     def lenses(self, model: Model, k: int | None = None, seed: int = 0) -> dict[str, Lens | None]:
-        """The lenses to compare: `"raw"` (`None`), `"concept"` and `"token"` of `k` heads, `"all"` and `"random"`."""
+        """The usual lenses to compare, for `analogies` and `lens_tree`.
+
+        Args:
+            k: How many heads the concept, token and random lenses have. By default, as for `top`.
+            seed: Draws the random heads.
+
+        Returns:
+            A dict with "raw", which is `None`, and the lenses "concept", "token", "all" and "random".
+
+        Example:
+            >>> mc.lens_tree(model, "The soup was cold", "cold/hot", scores.lenses(model))
+        """
         head_sets = {kind: self.top(kind, k) for kind in reversed(self.kinds)}
         head_sets["all"] = all_heads(self.grid)
         head_sets["random"] = self.random(k, seed)

@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..base.conversations import Prompt, PromptLike, check_prompt, rewrite
+from ..base.docstrings import explained
 from ..base.records import Bos, Provenance, Run
 from ..base.swaps import ByPair, Pairs, Swap, counterfactuals, name_pairs, parse_pairs
 from ..base.text import printable
@@ -126,7 +127,14 @@ def _branch_lines(layers: Mapping[str, int | None]) -> list[str]:
 # %% ../../nbs/lenses/tree.ipynb #143c4d03
 @dataclass(frozen=True, eq=False, repr=False)
 class LensTree(Result):
-    """How alike a text and each of its counterfactuals are through each lens. Made by `lens_tree`."""
+    """How alike a text and each of its counterfactuals are through each lens. Made by `lens_tree`.
+
+    Attributes:
+        scores: For each lens, the scores as `[pair, layer]`.
+        branch_layers: For each lens, each pair's first layer with a score below τ, or `None`.
+        pairs: The names of the pairs.
+        tau: The threshold τ.
+    """
 
     text: Prompt
     swaps: tuple[Swap, ...]
@@ -173,8 +181,16 @@ class LensTree(Result):
         frame = pd.DataFrame(rows, columns=list(self.columns))
         return frame.astype({"branch_layer": "Int64"})
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """A panel for each lens, with each pair's score by layer."""
+        """A panel for each lens, with each pair's score by layer.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> lens_tree.plot().savefig("lens_tree.pdf")
+        """
         notes = prompt_lines(self.text, 160) + self.notes
         return draw_lens_tree(Sheet(ax, caption), self.scores, self.pairs, self.tau, notes)
 
@@ -188,6 +204,7 @@ class LensTree(Result):
 TAU = 0.25
 
 
+@explained
 def lens_tree(
     model: Model,
     text: PromptLike,
@@ -200,10 +217,22 @@ def lens_tree(
     prepend_bos: Bos = None,
     fwd_hooks: Hooks = (),
 ) -> LensTree:
-    """How alike `text` and the text that each of `pairs` makes of it are, at each layer and through each lens.
+    """How alike a text and each of its counterfactuals are, at each layer and through each lens.
 
-    States are read at the swapped `"word"` or at the `"end"` of the text, and centred on the mean of the `unrelated`
-    words in the same place; by default, built-in English ones. `pairs` are as for `concept_tree`.
+    The score is the cosine between the two states, after each is centred and put through the lens.
+
+    Args:
+        text: A string or a conversation.
+        pairs: The swaps, in any form that `concept_tree` takes.
+        at: "word" reads the states at the swapped word, and "end" at the last token.
+        tau: A pair branches at its first score below this. It lies strictly between 0 and 1, and is 0.25 by default.
+        unrelated: The words whose mean state in the same place is the centre. By default, built-in English ones.
+
+    Returns:
+        A `LensTree`, which draws itself, and has `scores` and `branch_layers` by lens.
+
+    Example:
+        >>> mc.lens_tree(model, "The soup was cold", "cold/hot", {"raw": None, "concept": lens}).branch_layers
     """
     lenses = check_lenses(model, lenses)
     setup = Setup(model, prepend_bos, fwd_hooks=fwd_hooks)

@@ -149,15 +149,28 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
-    """A `TransformerBridge` with unprocessed weights, and with any LoRA adapter applied.
+    """Load a model as a `TransformerBridge` with unprocessed weights, and with any LoRA adapter applied.
 
-    `name` is a hub name or a folder, loaded by default in float32 and on a GPU if there is one. Or it is a
-    `transformers` or peft model, which is left unchanged and shares its weights, dtype and device.
+    Args:
+        name: A name on the Hugging Face hub, or a folder. Or a `transformers` or peft model in memory, which is left
+            unchanged and shares its weights, unless you ask for another `dtype` or `device`.
+        dtype: The precision, such as "bfloat16". By default it is float32, because rounding can move a layer. A model
+            in memory keeps its own.
+        device: Where the model runs, such as "cpu". By default it is a GPU if there is one. A model in memory stays
+            where it is.
+        tokenizer: A tokenizer, a hub name or a folder. By default, the one saved with the model.
+        device_map: Accelerate's placing of the weights. "auto" spreads them over several GPUs.
+        max_memory: Accelerate's limits on memory. `"6GB"` runs on the CPU with that much of the model in memory, and
+            the rest on disk.
+        offload_folder: The folder for the weights that are kept on disk.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Whether the repository's own code may run.
 
-    `tokenizer` is a tokenizer, a hub name or a folder; by default, the one saved with the model.
+    Returns:
+        A model that every function here takes.
 
-    `device_map`, `max_memory` and `offload_folder` are Accelerate's. `max_memory="6GB"` runs on the CPU with that much
-    of the model in memory, and the rest on disk.
+    Example:
+        >>> model = mc.load("openai-community/gpt2")
     """
     if isinstance(name, str | os.PathLike):
         source = Source(os.path.expanduser(name), revision, trust_remote_code)

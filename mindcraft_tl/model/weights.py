@@ -26,6 +26,7 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from ..base.checks import whole_number
+from ..base.docstrings import explained
 from ..base.storage import read_result, write_result
 from .anatomy import Model, attention_layers, check_model, hf_config, is_bridge, lock_of, shape_of
 from .identity import edit_marks, memory_order, raw_bytes, warn_if_processed
@@ -192,7 +193,12 @@ def ov_sum(model: Model, heads: Mapping[int, list[int]]) -> Float[Tensor, "d_mod
 # %% ../../nbs/model/weights.ipynb #86d801fa
 @dataclass(frozen=True, eq=False)
 class Spectrum:
-    """Singular vectors in value space, as columns, and their singular values from the largest down."""
+    """The singular value decomposition of a value matrix. Made by `value_spectrum`.
+
+    Attributes:
+        vectors: The singular vectors in value space, as the columns of a tensor `[d_value, rank]`.
+        values: Their singular values, from the largest down.
+    """
 
     vectors: Float[Tensor, "*head d_value rank"]
     values: Float[Tensor, "*head rank"]
@@ -316,8 +322,20 @@ def layer_spectra(model: Model, layer: int) -> Spectra:
     return spectra
 
 
+@explained
 def value_spectrum(model: Model, layer: int, head: int | None = None) -> Spectrum:
-    """The spectrum of W_V for a layer, or for one of its key/value heads."""
+    """The singular vectors and values of the value matrix W_V, for a layer or for one of its heads.
+
+    Args:
+        layer: The layer, counted from 0.
+        head: A key/value head, counted from 0. By default, all of the layer's heads together.
+
+    Returns:
+        A `Spectrum`, with `vectors` and `values`.
+
+    Example:
+        >>> mc.value_spectrum(model, 3).values[:5]
+    """
     check_model(model)
     shape = shape_of(model)
     layer = whole_number("layer", layer, 0, shape.n_layers - 1)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.conversations import Prompt, PromptLike
+from ..base.docstrings import explained
 from ..base.progress import progress_bar
 from ..base.records import Provenance, Run
 from ..base.text import plural, printable
@@ -52,7 +53,13 @@ SLIGHT = 0.1  # a smaller share counts as none
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Steering(Result):
-    """How far a direction moves the next token, by block. Made by `steering_check`."""
+    """How far a direction moves the next token, by block. Made by `steering_check`.
+
+    Attributes:
+        steered: The share of the change in the next-token distribution that the direction brings about. It is indexed
+            by the block whose input is steered, which is `after_block` + 1.
+        random: The same for each random vector, as `[draw, layer]`.
+    """
 
     direction: Direction
     contexts: tuple[Prompt, ...]
@@ -93,7 +100,16 @@ class Steering(Result):
     def table(self) -> pd.DataFrame:
         return self.to_frame().drop(columns="layer")
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """The share that is steered after each block, beside that of the random vectors.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> check.plot().savefig("check.pdf")
+        """
         panels = {"share of the output change gained": ["steered", "random_mean", "random_best"]}
         labels = [str(self.direction.swap or "the direction"), "random, mean", "random, best"]
         return draw_by_block(Sheet(ax, caption), self.to_frame(), panels, labels, self.notes, levels=(0, 1))
@@ -196,7 +212,7 @@ def steering_check(
         strength: How many times the direction is added.
         n_random: How many random vectors of the same length are tried.
         seed: Draws those.
-        fwd_hooks: Hooks that act on each prompt as in `run_with_hooks`.
+        fwd_hooks: Other hooks, which act on each prompt as in `run_with_hooks`.
 
     Returns:
         A `Steering`, which draws itself, and has `to_frame()`, `summary()` and `methods()`.

@@ -25,6 +25,7 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.conversations import Conversation, Prompt, PromptLike, check_prompts, fill
+from ..base.docstrings import explained
 from ..base.records import Bos, Chat, Provenance, Run
 from ..base.storage import PathLike, damaged, read_result, write_result
 from ..base.swaps import Pair, Swap, find_word, parse_pairs
@@ -235,7 +236,13 @@ _CONSISTENCY = Column("that length over the mean length: 1 if all pairs agree", 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Direction(Result):
-    """A mean difference at each layer. Made by `concept_direction`, a hierarchy's `direction`, or `load`."""
+    """A mean difference at each layer. Made by `concept_direction`, a hierarchy's `direction`, or `load`.
+
+    Attributes:
+        after_blocks: The difference in the residual stream that leaves each block, as `[layer, d_model]`.
+        residual: The same where it enters each block.
+        value: The difference in the attention values, as `[layer, kv_head, d_head]`.
+    """
 
     sides: Sides
     run: Run
@@ -266,6 +273,7 @@ class Direction(Result):
     def notes(self) -> list[str]:
         return [f"{self.sides} · {describe(self.provenance, self.run)}", COUNTING]
 
+    @explained
     def add(
         self,
         layer: int | None = None,
@@ -275,17 +283,41 @@ class Direction(Result):
         space: str = "residual",
         pos: Positions = -1,
     ) -> Hook:
-        """A hook that adds `strength` times the direction, to the output of `after_block` or the input of `layer`.
+        """A hook that adds the direction. Give either `after_block` or `layer`.
 
-        `pos` counts in the prompt. -1 is its last token and every generated one.
+        Args:
+            layer: The block whose input is changed, which is `after_block` + 1.
+            strength: How many times the direction is added.
+            after_block: The block whose output is changed, counted from 0 as in a flow.
+            pos: A position, a list of positions or a slice, counted in each prompt without its padding. -1, or a slice
+                with no end, also takes in every generated token.
+
+        Returns:
+            One hook, for any `fwd_hooks`.
+
+        Example:
+            >>> model.run_with_hooks("The hotel was", fwd_hooks=[direction.add(after_block=8, strength=2)])
         """
         strength = check_strength(strength)
         return self._hook(layer, after_block, space, pos, lambda x, vector: x + strength * vector)
 
+    @explained
     def remove(
         self, layer: int | None = None, *, after_block: int | None = None, space: str = "residual", pos: Positions = -1
     ) -> Hook:
-        """A hook that projects the direction out, at a place given as for `add`."""
+        """A hook that projects the direction out. Give either `after_block` or `layer`.
+
+        Args:
+            layer: The block whose input is changed, which is `after_block` + 1.
+            after_block: The block whose output is changed, counted from 0 as in a flow.
+            pos: The positions, as for `add`.
+
+        Returns:
+            One hook, for any `fwd_hooks`.
+
+        Example:
+            >>> model.run_with_hooks("The hotel was", fwd_hooks=[direction.remove(after_block=8)])
+        """
         return self._hook(layer, after_block, space, pos, _project_out)
 
     def to_frame(self) -> pd.DataFrame:
@@ -298,20 +330,47 @@ class Direction(Result):
     def table(self) -> pd.DataFrame:
         return self.to_frame().drop(columns="layer")
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """The direction's size and consistency, by layer.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> direction.plot().savefig("direction.pdf")
+        """
         panels = {}
         for quantity in ("norm", "consistency") if self.sides.paired else ("norm",):
             panels[quantity] = [f"{space}_{quantity}" for space in SPACES]
         return draw_by_block(Sheet(ax, caption), self.to_frame(), panels, list(SPACES), self.notes)
 
     def save(self, path: PathLike) -> None:
-        """To one file, by convention `.mcdirection`."""
+        """Write one file, which `Direction.load` opens with no model.
+
+        Args:
+            path: The file to write, by convention with the ending `.mcdirection`.
+
+        Example:
+            >>> direction.save("direction.mcdirection")
+        """
         record = _DirectionRecord(self.sides, self.run, self.provenance)
         json = TypeAdapter(_DirectionRecord).dump_json(record).decode()
         write_result(path, KIND, VERSION, json, {name: getattr(self, name) for name in TENSORS})
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """Open a saved file, with no model.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The `Direction`.
+
+        Example:
+            >>> direction = mc.Direction.load("direction.mcdirection")
+        """
         _, json, stored = read_result(path, KIND, VERSION)
         try:
             record = TypeAdapter(_DirectionRecord).validate_json(json)
@@ -359,6 +418,7 @@ class Direction(Result):
         return editing_at(layer, site, check_positions(pos), apply)
 
 # %% ../../nbs/steering/directions.ipynb #5909986a
+@explained
 def concept_direction(
     model: Model,
     contexts: PromptLike | Iterable[PromptLike],
@@ -368,9 +428,20 @@ def concept_direction(
     chat: Chat = False,
     fwd_hooks: Hooks = (),
 ) -> Direction:
-    """The mean change that `pair` makes to the last token of `contexts`, at each layer.
+    """The mean change at the last token from one set of prompts to another, at each layer.
 
-    If `pair` is a list of prompts or conversations, the change is from the mean of `contexts` to the mean of those.
+    Args:
+        contexts: The first set, of up to 10,000 texts or conversations. With a swap, each holds its word or `{}`.
+        pair: A swap such as `"Paris/Rome"`, which makes the second set from the first. Or the second set itself, as a
+            list.
+
+    Returns:
+        A `Direction`, for `steer` and `steering_check`, or to `add` as a hook.
+
+    Example:
+        >>> glum = ["I hated it. It was", "The meal was awful, just"]
+        >>> glad = ["I loved it. It was", "The meal was superb, just"]
+        >>> direction = mc.concept_direction(model, glum, glad)
     """
     setup = Setup(model, prepend_bos, chat, fwd_hooks)
     sides = read_sides(contexts, pair)

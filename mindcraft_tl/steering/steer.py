@@ -26,6 +26,7 @@ from torch import Tensor
 
 from ..base.checks import whole_number
 from ..base.conversations import Prompt, PromptLike
+from ..base.docstrings import explained
 from ..base.progress import progress_bar
 from ..base.records import Provenance, Run
 from ..base.statistics import interval
@@ -311,8 +312,16 @@ class SteeredTexts(Result):
         """A row for each prompt and strength, with both texts, their fluency and any scores."""
         return self._rows.copy()
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """Any score, and fluency, against strength."""
+        """Any score, and fluency, against strength.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> steered.plot().savefig("steered.pdf")
+        """
         notes = self.notes
         if len(self.prompts) > 1:
             means = "Mean scores, and otherwise medians," if "score" in self._rows else "Medians"
@@ -418,27 +427,32 @@ def steer(
     seed: int = 0,
     fwd_hooks: Hooks = (),
 ) -> SteeredTexts:
-    """What `model` writes after `prompts`: unsteered, and with each strength of `direction` and of a random one.
+    """Make a model write with a direction added, beside what it writes unsteered and with a random direction.
 
     Args:
         model: The model that made the direction.
         direction: One from `concept_direction`, or from a hierarchy's `direction`.
-        prompts: One text or conversation, or a list. They get the BOS and chat template that the direction's had.
-        after_block: The block whose output is steered, counted from 0 as in a flow.
-        strengths: How many times the direction is added.
+        prompts: One text or conversation, or a list of up to 1,000. They get the BOS and the chat template that the
+            direction's prompts had.
+        after_block: The block whose output is steered, counted from 0 as in a flow. `steering_check` finds a good one.
+        strengths: How many times the direction is added: one number, or up to 32. The random direction has the same
+            length.
         max_new_tokens: The most tokens to write.
-        temperature: 0 for greedy decoding.
-        pos: Where the direction is added: a word that each prompt holds once, for its last token; or positions, as
-            for `direction.add`. By default, the prompt's last token and each new one.
-        score: A function from what was written, without its prompt, to a number.
+        temperature: 0 decodes greedily, and a positive number samples.
+        pos: Where the direction is added. A word that each prompt holds once stands for its last token. A position, a
+            list or a slice counts tokens in each prompt. By default it is the prompt's last token and each new one.
+        score: Your function from what was written, without its prompt, to a number.
         seed: Draws the random direction and, above a `temperature` of 0, the tokens.
-        fwd_hooks: Hooks that act on each prompt as in `run_with_hooks`.
+        fwd_hooks: Other hooks, which act on each prompt as in `run_with_hooks`.
 
     Returns:
-        A `SteeredTexts`, which shows the texts, and has `to_frame()`, `plot()`, `summary()` and `methods()`.
+        A `SteeredTexts`, which shows the texts, and has `plot()`, `summary()` and `methods()`. Its `to_frame()` has a
+        row for each prompt and strength. A high `perplexity` there marks a broken text, and high `repeats` a loop.
 
     Example:
-        >>> mc.steer(model, direction, "The hotel was", after_block=8, score=lambda text: "great" in text).summary()
+        >>> direction = mc.concept_direction(model, ["I hated it. It was"], ["I loved it. It was"])
+        >>> steered = mc.steer(model, direction, "The hotel was", after_block=8, score=lambda text: "great" in text)
+        >>> steered.summary()
     """
     setup = setup_for(model, direction, fwd_hooks)
     if not (score is None or callable(score)):

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..base.conversations import Conversation
+from ..base.docstrings import explained
 from ..base.pairs import PromptPair
 from ..base.progress import Bar
 from ..base.records import Bos, Chat
@@ -248,6 +249,7 @@ def run_study(processes: Processes, load: Callable[[], Model], job: StudyPlan, o
         _measure_chunks(processes, folder, spool, replace(measurer, manifest=begun))
 
 # %% ../../nbs/studies/run.ipynb #0e4878d8
+@explained
 def study(
     model: Model,
     source: Any,
@@ -268,14 +270,27 @@ def study(
     prefill: str | None = None,
     answers: bool = True,
 ) -> Study:
-    """The branching layer of every pair in `source`, kept in the folder `out`. The same call resumes it.
+    """Find the branching layer of every pair in a data set. The same call resumes a run that was stopped.
 
-    `source` is a file, a list of files, a DataFrame or a `datasets.Dataset`: a published data set, or a table with
-    `text` and `counterfactual`, or with `text`, `word` and `replacement`. `columns` names others, as in
-    `{"text": "prompt"}`. `ending` closes every text. `suggest=n` finds up to n pairs for each row that has only a
-    text. The settings of the score are those of `concept_tree`. "read" and "causal" take the columns `answer` and
-    `counterfactual_answer` or `foil`, unless `answers=False`. Conversations are read from `messages` and
-    `counterfactual_messages`, or made of each text with `system` and `prefill`.
+    Args:
+        source: A file, a list of files, a DataFrame or a `datasets.Dataset`. It is a published data set that is known
+            by its columns, or a table with `text` and `counterfactual`, or with `text`, `word` and `replacement`.
+            Conversations are read from `messages` and `counterfactual_messages`. The statistics use any `group` and
+            `cluster`.
+        out: The folder in which the results are kept as they come.
+        columns: The source's own names for those columns, as in `{"text": "prompt"}`.
+        ending: A text that closes every prompt, such as ".", so that both of a pair end in the same token.
+        suggest: For each row that has only a text, the most pairs to suggest.
+        system: A system message, with which each text becomes a conversation.
+        prefill: The start of the assistant's reply, with which each text becomes a conversation.
+        answers: Whether "read" and "causal" take the column `answer`, with `counterfactual_answer` or `foil`.
+
+    Returns:
+        A `Study`, which draws itself, and has `finding()`, `differences()` and `to_frame()`.
+
+    Example:
+        >>> study = mc.study(model, "pairs.csv", "results", method="stable")
+        >>> study.finding()
     """
     columns = {} if columns is None else columns
     options = ReadOptions(columns, ending, suggest, encoding, sheet, system, prefill, answers)

@@ -13,6 +13,7 @@ from heapq import nlargest
 from typing import Any, TypeAlias
 
 from ..base.conversations import Prompt, PromptLike, check_prompt
+from ..base.docstrings import explained
 from ..base.pairs import Answers, AnswersLike, PromptPair, check_answers
 from ..base.records import Bos, Chat
 from ..base.swaps import Pairs, Swap, counterfactuals, find_pair, name_pairs, parse_pairs
@@ -139,6 +140,7 @@ def remeasure(setup: Setup, tree: ConceptTree, method: Method) -> ConceptTree:
     return measure_tree(setup, tree.text, tree.swaps, method, answers, tree.k)
 
 # %% ../../nbs/trees/measure.ipynb #0a3b9f1e
+@explained
 def concept_tree(
     model: Model,
     text: PromptLike,
@@ -152,14 +154,28 @@ def concept_tree(
     *,
     answers: TreeAnswers = None,
 ) -> ConceptTree:
-    """The layer at which `model` separates `text` from the text that each of `pairs` makes of it.
+    r"""The layer at which a model separates a text from each counterfactual, which is the text with one word swapped.
 
-    `text` is a string, or a list of `{"role", "content"}` messages.
-    A pair is `"word/replacement"`, `(word, replacement)` or a `Swap`; left out, the pairs come from `suggest_pairs`.
-    `method` is "paper", "raw", "stable", "read", "causal" or a `Method`. `k` and `tau` are by default the method's own,
-    and `prepend_bos` the model's. `chat=True` wraps each text as a user's turn. `fwd_hooks`, and hooks already on the
-    model, act as in `run_with_hooks` on each prompt. `answers`, for "read" and "causal", are what should follow the
-    text and the counterfactual, or a dictionary of those by pair. Either may be a list, and the second a `Foil`.
+    Each pair is scored at each layer, and branches at the first score below `tau`. A pair that never does is
+    inseparable.
+
+    Args:
+        text: A string, or a conversation as a list of `{"role": ..., "content": ...}` messages.
+        pairs: The swaps, as a list of `"word/replacement"`, `(word, replacement)` or `Swap`; as a dict from word to
+            replacement; or as one string, such as `"a/b c/d"` or `"New York/Rome, at/near"`. `"John/Mary[1]"` swaps
+            only that occurrence, counted from 0. Write `\/` for a slash inside a word, and `\[1]` for a literal number
+            in brackets. By default the pairs come from `suggest_pairs`. A tree takes 20,000.
+        answers: For "read" and "causal", what should follow the text and what should follow the counterfactual, as in
+            `(" Paris", " Rome")`, or a dict of those by pair. Each needs its leading space. Either may be a list, whose
+            probabilities are summed, and the second may be a `Foil`. By default the effect is on the whole next-token
+            distribution.
+
+    Returns:
+        A `ConceptTree`, which draws itself, and has `branch_layers`, `scores` and `summary()`.
+
+    Example:
+        >>> tree = mc.concept_tree(model, "The cook served cold soup, so the guests", "cook/thief cold/hot")
+        >>> tree.branch_layers
     """
     setup = Setup(model, prepend_bos, chat, fwd_hooks)
     prompt = check_prompt(text)

@@ -82,12 +82,25 @@ MAX_FEATURES = 500_000_000  # numbers that a tree keeps of a basis: 2 GB
 
 @dataclass(frozen=True)
 class Method:
-    """Read `site` of every block at `at`, map it through `basis`, keep the `k` largest, and compare by `score`.
+    """Your own way to score a pair, which any `method` argument takes.
 
-    `at` is "last", "word" (the last token of the last swapped word) or an index. `basis` is None, "svd" for Concept
-    Paths, a `Lens`, or a function `(activations, layer)`. `score` is a function `(a, b)` that is high for alike
-    vectors; None is the cosine. Functions get float32 matrices on the CPU. A pair branches at its first score below
-    `tau`.
+    It reads `site` of every block at the token `at`, maps that through `basis`, keeps the `k` largest features, and
+    compares the two prompts by `score`. Your functions get float32 matrices on the CPU.
+
+    Args:
+        name: The name for captions.
+        site: A hook point, as spelt after `blocks.{l}.`. Its axes after the position are flattened.
+        at: The token to read: "last", "word" for the last token of the last swapped word, or an index.
+        basis: `None` for the activations as they are, "svd" for Concept Paths, a `Lens`, or a function from
+            `(activations, layer)` to features.
+        k: How many of each vector's features to keep, by magnitude. By default all are kept.
+        score: A function from `(a, b)` to a similarity over the last axis, which is high for alike vectors. By default
+            it is the cosine.
+        tau: A pair branches at its first score below this. It lies strictly between 0 and 1, unless the score is your
+            own.
+
+    Example:
+        >>> mc.concept_tree(model, "The soup was cold, so", "cold/hot", mc.Method("mlp", site="hook_mlp_out", tau=0.95))
     """
 
     name: str

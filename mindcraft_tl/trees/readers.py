@@ -20,6 +20,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..base.checks import whole_number
+from ..base.docstrings import explained
 from ..base.pairs import PromptPair
 from ..base.records import Provenance, Run
 from ..base.text import in_words, plural, printable
@@ -163,7 +164,16 @@ def draw_readers(
 # %% ../../nbs/trees/readers.ipynb #3ad47b87
 @dataclass(frozen=True, eq=False, repr=False)
 class Readers(Check):
-    """The heads that read a word. Made by `readers` of a "read" tree or hierarchy."""
+    """The heads that read a word. Made by `readers` of a "read" tree or hierarchy.
+
+    Attributes:
+        heads: The readers, as `(layer, head)` with the largest share first. A head is one if 5 % of the effect or more
+            is lost when it is cut.
+        layers: The blocks that were tried.
+        shares: The share of the effect that is lost without each head, as `[layer, head]` for those blocks. It is NaN
+            if the effect is within rounding.
+        effect: The effect with nothing cut, in nats.
+    """
 
     subject: str  # what was read, as a sentence has it
     layers: tuple[int, ...]
@@ -237,7 +247,16 @@ class Readers(Check):
             "cannot attend to the word. Heads can stand in for each other, so shares need not add up to 1.",
         ]
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """Each head's share of the effect.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> readers.plot().savefig("readers.pdf")
+        """
         note = "\n".join(self.notes)
         return draw_readers(Sheet(ax, caption), self.subject, self.layers, self.shares, self.kinds, note)
 

@@ -15,6 +15,7 @@ from typing import Any, Self
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..base.docstrings import explained
 from ..base.storage import PathLike, check_destination, write_atomically
 from ..heads.scores import CopyingScores
 from ..model.anatomy import Model
@@ -43,7 +44,36 @@ from mindcraft_tl.trees.text import (
 
 # %% ../../nbs/trees/result.ipynb #3e95b6ff
 class ConceptTree(Branches, Result):
-    """Where a model separates a text from each of its counterfactuals. Made by `concept_tree` or `ConceptTree.load`."""
+    """Where a model separates a text from each of its counterfactuals. Made by `concept_tree` or `ConceptTree.load`.
+
+    Attributes:
+        branch_layers: For each pair, the first layer with a score below τ, or `None` if it is inseparable or has no
+            effect.
+        scores: The score of each pair at each layer, as `[pair, layer]`.
+        head_scores: The same score within each head, as `[pair, layer, kv_head]`.
+        fragile: For each pair, whether its layer moves under k ± 1 or a nearby τ.
+        distances_from_end: For each pair, how many closing tokens its two prompts share.
+        effects: Under "read" and "causal", each swap's effect on the output, in nats.
+        spans: Under those methods, the layers over which the share of each effect goes from ¼ to ¾.
+        solved: For each pair, whether both prompts prefer their own answer, or with a foil whether the text does. It is
+            `None` without answers.
+        predicted: For each pair, whether those answers are also the model's first choice.
+        distances: Under "read", how far apart the two outputs are if the word can be read only up to each block, in
+            nats, as `[pair, layer]`.
+        activations: What was read, as `[pair, side, layer, ...]`. Side 0 is the text, and side 1 the counterfactual.
+        text: The text. If it is a conversation, its `messages` are those that you gave.
+        swaps: The `Swap` of each pair.
+        pairs: The name of each swap, as it is typed.
+        answers: The answers of each pair, or `None` where it has none.
+        tokens: The tokens of the text, and then those of each counterfactual.
+        method: The name of the method.
+        scoring: The `Method` itself.
+        k: How many components the method keeps. Under "raw" and "stable" it is the number for a return to "paper".
+        tau: The threshold τ.
+        n_layers: How many layers the model has.
+        run: The `Run`, which says how the prompts were put through the model.
+        provenance: The model's name, precision and fingerprints.
+    """
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each pair. `branch_layer` is `<NA>` where the pair is inseparable, or has no effect."""
@@ -53,7 +83,17 @@ class ConceptTree(Branches, Result):
         return self.to_frame().drop(columns=["word", "replacement"])
 
     def drivers(self, pair: WhichPair) -> pd.DataFrame:
-        """The components that account for most of 1 − cosine, where `pair` branches or comes nearest to it."""
+        """The components that account for most of 1 − cosine, where `pair` branches or comes nearest to it.
+
+        Args:
+            pair: The pair, by its name, by its number or as a `Swap`.
+
+        Returns:
+            A DataFrame with a row for each of those components.
+
+        Example:
+            >>> tree.drivers("cold/hot")
+        """
         return drivers_frame(self, self.index(pair))
 
     @property
@@ -67,26 +107,74 @@ class ConceptTree(Branches, Result):
     def __repr__(self) -> str:
         return tree_text(self)
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """The tree. Export it with `.savefig("tree.pdf")`, or as PNG or SVG."""
+        """The tree, in which each pair leaves the trunk at its layer.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> tree.plot().savefig("tree.pdf")
+        """
         return draw_tree(Sheet(ax, caption), self)
 
+    @explained
     def plot_scores(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """Each pair's score by layer, with τ."""
+        """Each pair's score by layer, with τ.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> tree.plot_scores().savefig("tree.pdf")
+        """
         return draw_scores(Sheet(ax, caption), self)
 
+    @explained
     def plot_distances(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """Of a "read" tree: each pair's distance by layer, in nats."""
+        """Each pair's distance by layer in nats, for a "read" tree.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> tree.plot_distances().savefig("tree.pdf")
+        """
         return draw_distances(Sheet(ax, caption), self)
 
+    @explained
     def plot_heads(self, pair: WhichPair, *, ax: Target = None, caption: bool = True) -> Figure:
-        """One pair's score by layer and key/value head."""
+        """One pair's score by layer and key/value head.
+
+        Args:
+            pair: The pair, by its name, by its number or as a `Swap`.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> tree.plot_heads("cold/hot")
+        """
         return draw_heads(Sheet(ax, caption), self, self.index(pair))
 
     def rescore(
         self, k: int | None = None, tau: float | None | EllipsisType = ..., method: str | Method | None = None
     ) -> Self:
-        """A new tree, with no model run. Settings left out are kept, except that another method brings its own τ."""
+        """Score what was recorded again under other settings, with no model. Settings that are left out are kept.
+
+        Args:
+            k: How many components to keep.
+            tau: The threshold. `None` is the method's own.
+            method: Another method, which brings its own τ. It must need the same measurement, as "paper", "raw" and
+                "stable" do.
+
+        Returns:
+            A new `ConceptTree`.
+
+        Example:
+            >>> tree.rescore(method="stable").branch_layers
+        """
         old = self.scoring
         new = change_method(old, k, tau, method, held=self.k)
         if new.measures != old.measures:
@@ -97,6 +185,7 @@ class ConceptTree(Branches, Result):
         measurement = new.recorded(self.measurement, before=old)
         return replace(self, scoring=new, measurement=measurement, k=held_k(new, k or self.k))
 
+    @explained
     def readers(
         self,
         model: Model,
@@ -106,11 +195,34 @@ class ConceptTree(Branches, Result):
         layers: WhichLayers | None = None,
         fwd_hooks: Hooks = (),
     ) -> Readers:
-        """The heads that read the word of `pair` in a "read" tree: of its span, or of `layers`, which may be "all"."""
+        """The heads that read a pair's word in a "read" tree, found by cutting one head at a time.
+
+        Args:
+            pair: The pair, by its name, by its number or as a `Swap`.
+            scores: Scores from `find_heads`. With them, each reader is called a concept head, a token head or neither.
+            layers: The blocks to try, or "all". By default, those of the pair's span.
+
+        Returns:
+            A `Readers`, which draws itself, and has `heads` and `summary()`.
+
+        Example:
+            >>> tree = mc.concept_tree(model, "The capital of France is", "France/Italy", "read")
+            >>> tree.readers(model, "France/Italy").heads
+        """
         return branch_readers(model, self, self.index(pair), scores, layers, fwd_hooks)
 
     def summary(self, evidence: Iterable[Any] = ()) -> Prose:
-        """A few plain sentences computed from the scores and any `evidence`, with the caveats that apply."""
+        """A few plain sentences computed from the scores and any `evidence`, with the caveats that apply.
+
+        Args:
+            evidence: Results of checks on this tree, such as `verdicts` and `stability` give.
+
+        Returns:
+            The sentences, as text that a notebook displays.
+
+        Example:
+            >>> tree.summary([mc.verdicts(model, tree)])
+        """
         return summarise(self, check_evidence(self, evidence))
 
     def methods(self) -> Methods:
@@ -118,7 +230,18 @@ class ConceptTree(Branches, Result):
         return tree_methods(self)
 
     def report(self, path: PathLike, evidence: Iterable[Any] = ()) -> Path:
-        """Write one self-contained HTML file. `evidence` holds results about this tree, such as `stability` gives."""
+        """Write one HTML file about this tree that needs no other.
+
+        Args:
+            path: The file to write.
+            evidence: Results of checks on this tree, such as `verdicts` and `stability` give.
+
+        Returns:
+            The path of the file.
+
+        Example:
+            >>> tree.report("tree.html", [mc.stability(model, tree)])
+        """
         target = check_destination(path)
         results = check_evidence(self, evidence)
         table = table_markup(self, report_table(self.table(), results))
@@ -130,8 +253,27 @@ class ConceptTree(Branches, Result):
         return plain_data(self)
 
     def save(self, path: PathLike) -> None:
+        """Write one file, which `ConceptTree.load` opens with no model.
+
+        Args:
+            path: The file to write, by convention with the ending `.mctree`.
+
+        Example:
+            >>> tree.save("tree.mctree")
+        """
         write_tree(path, self)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """Open a saved file, with no model.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The `ConceptTree`.
+
+        Example:
+            >>> tree = mc.ConceptTree.load("tree.mctree")
+        """
         return cls(**vars(read_tree(path)))

@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..base.conversations import PromptLike, check_prompts
+from ..base.docstrings import explained
 from ..base.progress import progress_bar
 from ..base.records import Bos, Chat
 from ..model import sites
@@ -105,6 +106,7 @@ def paths_of(setup: Setup, values: Float[Tensor, "text layer kv_head d_head"]) -
     return paths, head_paths
 
 # %% ../../nbs/trees/scores.ipynb #dcac9242
+@explained
 def concept_paths(
     model: Model,
     texts: PromptLike | Iterable[PromptLike],
@@ -113,7 +115,20 @@ def concept_paths(
     chat: Chat = False,
     fwd_hooks: Hooks = (),
 ) -> Float[Tensor, "text layer component"]:
-    """The Concept Path of each text at each layer, strongest singular direction first."""
+    """The Concept Path of each text at each layer.
+
+    A Concept Path is the last token's attention value, projected on each singular vector of W_V and multiplied by that
+    vector's singular value.
+
+    Args:
+        texts: One text or conversation, or a list of them.
+
+    Returns:
+        A tensor `[text, layer, component]`, with the strongest singular direction first.
+
+    Example:
+        >>> mc.concept_paths(model, ["The soup was cold", "The soup was hot"]).shape
+    """
     setup = Setup(model, prepend_bos, chat, fwd_hooks)
     prompts = setup.tokens(check_prompts(texts))
     if not prompts:

@@ -50,10 +50,20 @@ def compare(results: Several[ConceptFlow], *, allow_different_prompts: bool = Fa
 @overload
 def compare(results: Several[ConceptHierarchy], *, allow_different_prompts: bool = False) -> HierarchyComparison: ...
 def compare(results: Several[Any], *, allow_different_prompts: bool = False) -> Any:
-    """Trees, flows or hierarchies on one scale, with what differs from the first and one methods paragraph.
+    """Put trees, flows or hierarchies on one scale, and say how each differs from the first.
 
-    A dict names them; in a list each goes by what sets it apart. Models that share a vocabulary must have had their
-    prompts built alike, unless `allow_different_prompts` is set.
+    Args:
+        results: Results of one kind, as a list or as a dict that names them. In a list, each is named by what sets it
+            apart.
+        allow_different_prompts: Whether to accept models that share a vocabulary but had their prompts built
+            differently. Another BOS token alone can move every branch.
+
+    Returns:
+        A `TreeComparison`, `FlowComparison` or `HierarchyComparison`. Each draws itself, and has `differences()`,
+        `summary()` and `methods()`.
+
+    Example:
+        >>> mc.compare({"before": tree, "after": tuned_tree}).differences()
     """
     if isinstance(results, (str, *KINDS)) or not isinstance(results, Iterable):
         raise TypeError(f"compare takes a list or a dict of results, as in [a, b], not one {type(results).__name__}.")

@@ -17,6 +17,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
+from ...base.docstrings import explained
 from ...base.statistics import interval
 from ...base.text import printable
 from mindcraft_tl.evidence.compare.result import (
@@ -169,7 +170,11 @@ class FlowComparison(Compared[ConceptFlow]):
     """Flows of the same prompts, side by side."""
 
     def differences(self) -> pd.DataFrame:
-        """For each later flow: how its effect, `leaves` and `arrives` differ from the first's, with 95 % intervals."""
+        """For each later flow: how its effect, `leaves` and `arrives` differ from the first's, with 95 % intervals.
+
+        Example:
+            >>> mc.compare([flow, tuned_flow]).differences()
+        """
         (first, a), *others = self.results.items()
         rows = []
         for name, b in others:
@@ -181,7 +186,11 @@ class FlowComparison(Compared[ConceptFlow]):
         return pd.DataFrame(rows, columns=list(COLUMNS))
 
     def component_differences(self) -> pd.DataFrame:
-        """How the share of each head and MLP differs from that in the first flow, the largest change first."""
+        """How the share of each head and MLP differs from that in the first flow, the largest change first.
+
+        Example:
+            >>> mc.compare([flow, tuned_flow]).component_differences()
+        """
         (first, a), *others = self.results.items()
         if a.heads is None or not self._heads_match:
             raise ValueError(
@@ -224,8 +233,16 @@ class FlowComparison(Compared[ConceptFlow]):
         models = [f"{self._short[name]}: {describe(flow.provenance, flow.run)}" for name, flow in self.results.items()]
         return [prompt, *models, *self.caveats, *self._statistics()]
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """The maps on one scale. Two flows with the same rows and layers get a third map, of their difference."""
+        """The maps on one scale. Two flows with the same rows and layers get a third map, of their difference.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> comparison.plot().savefig("comparison.pdf")
+        """
         return draw_flows(Sheet(ax, caption), self.results, self.notes)
 
     def table(self) -> pd.DataFrame:

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ...base.docstrings import explained
 from ...base.statistics import interval
 from ...base.text import in_words, plural
 from mindcraft_tl.evidence.compare.result import (
@@ -100,7 +101,11 @@ COLUMNS = SIDES | {
 # %% ../../../nbs/evidence/compare/hierarchies.ipynb #21b81f05
 @dataclass(frozen=True, eq=False, repr=False)
 class HierarchyComparison(Compared[ConceptHierarchy]):
-    """Hierarchies of the same words, side by side."""
+    """Hierarchies of the same words, side by side. Made by `compare`.
+
+    Attributes:
+        shared: The first hierarchy's splits that all the others share.
+    """
 
     columns = COLUMNS
 
@@ -128,7 +133,11 @@ class HierarchyComparison(Compared[ConceptHierarchy]):
         return pd.DataFrame(rows, columns=names).astype(dtypes)
 
     def differences(self) -> pd.DataFrame:
-        """For each later hierarchy, and each split that it or the first draws: how its depth and size changed."""
+        """For each later hierarchy, and each split that it or the first draws: how its depth and size changed.
+
+        Example:
+            >>> mc.compare([hierarchy, tuned_hierarchy]).differences()
+        """
         first = self._first
         rows = []
         for name, followed in product(self._others, self.followed.values()):
@@ -149,8 +158,16 @@ class HierarchyComparison(Compared[ConceptHierarchy]):
         settings = [f"{self._short[name]}: {hierarchy.settings}" for name, hierarchy in self.results.items()]
         return [*settings, *self.caveats, self._statistics()[0]]
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
-        """The trees, with the splits that all of them share in colour, beside the depth of each split of the first."""
+        """The trees, with the splits that all of them share in colour, beside the depth of each split of the first.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> comparison.plot().savefig("comparison.pdf")
+        """
         sheet = Sheet(ax, caption)
         return draw_hierarchies(sheet, self.results, self.followed, self._scale.relative, self._by_depth, self.notes)
 

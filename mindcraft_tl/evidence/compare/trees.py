@@ -14,6 +14,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ...base.checks import warn
+from ...base.docstrings import explained
 from ...base.statistics import interval, left_out_ratios
 from ...base.text import plural
 from .result import SIDES, Compared, Origin
@@ -43,7 +44,13 @@ COLUMNS = SIDES | {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TreeComparison(Compared[ConceptTree]):
-    """Trees of the same pairs, side by side."""
+    """Trees of the same pairs, side by side. Made by `compare`.
+
+    Attributes:
+        pairs: The names of the pairs.
+        layers: For each tree, the layers in the order of `pairs`.
+        depths: The same on a scale from 0 at a model's first layer to 1 at its last.
+    """
 
     variants: Variants
 
@@ -62,11 +69,19 @@ class TreeComparison(Compared[ConceptTree]):
         return self.variants.depths
 
     def agreement(self) -> pd.DataFrame:
-        """For each two trees, how well their orders of the pairs agree."""
+        """For each two trees, how well their orders of the pairs agree.
+
+        Example:
+            >>> mc.compare([tree, tuned_tree]).agreement()
+        """
         return self.variants.agreement()
 
     def differences(self) -> pd.DataFrame:
-        """A row for each later tree: its mean layer minus the first's, with a 95 % interval over the pairs."""
+        """A row for each later tree: its mean layer minus the first's, with a 95 % interval over the pairs.
+
+        Example:
+            >>> mc.compare([tree, tuned_tree]).differences()
+        """
         places = {}
         for name, layers in self.variants.aligned.items():
             places[name] = self._scale.places(layers, self.results[name].n_layers)
@@ -90,7 +105,16 @@ class TreeComparison(Compared[ConceptTree]):
     def notes(self) -> list[str]:
         return self.variants.notes
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """Each pair's layer in each tree.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> comparison.plot().savefig("comparison.pdf")
+        """
         return self.variants.plot(ax=ax, caption=caption)
 
     def table(self) -> pd.DataFrame:
