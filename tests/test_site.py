@@ -51,17 +51,18 @@ def test_search_finds_words_in_any_order_and_form(browser):
 
 def test_search_finds_a_page_by_words_that_it_never_uses(browser):
     """Over the manual as it stands, where the long API page holds nearly every word."""
-    pages = {"index": ROOT / "README.md"} | {f"docs/{page.stem}": page for page in ROOT.glob("docs/*.md")}
+    pages = {"README": ROOT / "README.md"} | {f"docs/{page.stem}": page for page in ROOT.glob("docs/*.md")}
     entries = []
     for name, page in pages.items():
         entries.append({"href": f"{name}.html", "title": name, "section": "", "text": page.read_text(encoding="utf-8")})
     expected = {
         "custom method": "docs/methods",
         "export latex": "docs/reports",
-        "install package": "index",
+        "install package": "README",
         "local model": "docs/models",
-        "How do I set up the library?": "index",
+        "How do I set up the library?": "README",
         "exporting plots": "docs/figures",
+        "component_frame": "docs/api",
     }
     tab = Tab(browser)
     tab.page.add_script_tag(path=SITE / "search.js")

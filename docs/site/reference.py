@@ -1,7 +1,8 @@
 """Writes docs/api.md from the docstrings and from api-frame.md: ./run exec python docs/site/reference.py
 
 A class's public attributes are those under `Attributes`. Its public methods are those whose docstring has a section
-such as `Args` or `Example`, and those in `COMMON`. Types are written as the source has them.
+such as `Args` or `Example`, and those in `COMMON`. Types are written as the source has them, so the page
+does not change with the versions of libraries.
 """
 
 import ast
@@ -20,6 +21,7 @@ from mindcraft_tl.show.result import Result
 PAGE = Path(__file__).parents[1] / "api.md"
 FRAME = Path(__file__).with_name("api-frame.md")
 COMMON = ("summary", "methods", "to_dict", "to_frame")
+PUBLIC_NAMES = {"CopyingScores": "HeadScores", "HierarchyData": "ConceptHierarchy"}  # of two internal base classes
 
 # A name with a module is a class that users get from a call, and that `mc` does not have.
 TOPICS = {
@@ -64,6 +66,11 @@ def one_line(text: str) -> str:
     return " ".join(text.split())
 
 
+def markdown(text: str) -> str:
+    """A paragraph in which strings such as "read" are code, so that their quotes stay straight."""
+    return re.sub(r'(`[^`]*`)|"[^"`]*"', lambda found: found[1] or f"`{found[0]}`", one_line(text))
+
+
 def public_methods(cls: type) -> dict[str, Any]:
     """In the order of the source, without those that it inherits from a class with an entry of its own."""
     listed = {resolve(name) for names in TOPICS.values() for name in names.split()} - {cls}
@@ -95,6 +102,8 @@ def written_types(thing: Any) -> dict[str, str]:
             types.setdefault(ast.unparse(node.target), ast.unparse(node.annotation))
         elif isinstance(node, ast.arg) and node.annotation:
             types.setdefault(node.arg, ast.unparse(node.annotation))
+    for base, public in PUBLIC_NAMES.items():
+        types = {name: annotation.replace(base, public) for name, annotation in types.items()}
     return types
 
 
@@ -108,7 +117,9 @@ def argument_list(thing: Any) -> Iterator[str]:
     types = written_types(thing)
     explained = entries(sections(thing).get("Args", ""))
     shared = [name for name, text in explained.items() if text == SHARED.get(name)]
-    lines = [f"- `{name}` (`{types[name]}`): {text}" for name, text in explained.items() if name not in shared]
+    lines = [
+        f"- `{name}` (`{types[name]}`): {markdown(text)}" for name, text in explained.items() if name not in shared
+    ]
     if shared:
         names = ", ".join(f"`{name}`" for name in shared)
         lines.append(f"- {names}: See the [shared arguments](#shared-arguments).")
@@ -121,12 +132,12 @@ def described(name: str, thing: Any) -> Iterator[str]:
     parts = sections(thing)
     if parameters(thing):
         yield signature(name, thing)
-    yield from map(one_line, parts[""].split("\n\n"))
+    yield from map(markdown, parts[""].split("\n\n"))
     yield from argument_list(thing)
     if "Attributes" in parts:
-        yield "\n".join(f"- `.{name}`: {text}" for name, text in entries(parts["Attributes"]).items())
+        yield "\n".join(f"- `.{name}`: {markdown(text)}" for name, text in entries(parts["Attributes"]).items())
     if "Returns" in parts:
-        yield f"**Returns:** {one_line(parts['Returns'])}"
+        yield f"**Returns:** {markdown(parts['Returns'])}"
     if "Example" in parts:
         yield f"```python\n{example_code(thing)}\n```"
 
@@ -143,7 +154,7 @@ def class_members(cls: type) -> Iterator[str]:
         names = [parameter.name for parameter in parameters(method)]
         if names in ([], ["ax", "caption"]):
             call = f"{name}(*, ax=None, caption=True)" if names else f"{name}()"
-            lines.append(f"- `.{call}`: {one_line(sections(method)[''])}".removesuffix(": "))
+            lines.append(f"- `.{call}`: {markdown(sections(method)[''])}".removesuffix(": "))
         else:
             longer += [f"#### {cls.__name__}.{name}", *described(name, method)]
     if lines:
@@ -158,7 +169,7 @@ def reference() -> str:
         '<a id="shared-arguments"></a>',
         "## Shared arguments",
         "These mean the same in every call that does not say otherwise.",
-        "\n".join(f"- `{name}`: {text}" for name, text in SHARED.items()),
+        "\n".join(f"- `{name}`: {markdown(text)}" for name, text in SHARED.items()),
     ]
     for topic, names in TOPICS.items():
         paragraphs.append(f"## {topic}")

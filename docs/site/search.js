@@ -2,7 +2,7 @@
 
 // What readers call the subject of each page, whether or not the page says so.
 const KEYWORDS = {
-  "index": "install package pip requirements start quickstart demo",
+  "README": "install package pip requirements start quickstart demo",
   "docs/api": "api reference function argument parameter signature default limit command line cli",
   "docs/circuits": "circuit ablation faithfulness necessary sufficient",
   "docs/development": "contribute develop test lint build notebook nbdev",
@@ -74,13 +74,15 @@ window.Fuse = class {
     this.entries.push({ item, keywords, page, heading: wordsOf(item.section), text: wordsOf(item.text) });
   }
 
-  /** The entries that have every word, or else those that have the most. Words that stand close count extra. */
+  /** The entries that have every word, or else those that have the most. Close words and a name_in_code count extra. */
   search(query, { limit = 20 } = {}) {
     const terms = termsOf(query);
     const scored = this.entries.map((entry) => {
       const scores = terms.map((term) => scoreOf(entry, term)).filter(Boolean);
       const near = (_, at) => terms.every((term) => count(entry.text.slice(at, at + terms.length + 2), term));
-      const bonus = scores.length === terms.length && entry.text.some(near) ? 2 : 0;
+      const close = scores.length === terms.length && entry.text.some(near);
+      const named = query.includes("_") && entry.item.text.includes(query.trim());
+      const bonus = (close ? 2 : 0) + (named ? 20 : 0);
       return { item: entry.item, found: scores.length, score: scores.reduce((a, b) => a + b, bonus) };
     });
     const most = Math.max(1, ...scored.map(({ found }) => found));

@@ -170,7 +170,8 @@ class CircuitCheck(Result):
             The lower and the upper end, which are NaN if the pairs give no interval.
 
         Example:
-            >>> check.interval("enough")
+            >>> texts, swaps = ["Paris is in", "Rome is in"], ["Paris/Oslo", "Rome/Lima"]
+            >>> mc.circuit_check(model, [(9, 8), (10, 0)], texts, swaps).interval("enough")
         """
         if name not in MEASURES:
             raise ValueError(f"There is no interval for {name!r}. Choose from {', '.join(map(repr, MEASURES))}.")

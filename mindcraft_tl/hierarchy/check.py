@@ -438,7 +438,7 @@ def split_check(
         each of `hierarchy.splits` (then any other moved ones), `after_block` and `summary()`.
 
     Example:
-        >>> check = mc.split_check(model, hierarchy, (birds, mammals))
+        >>> check = mc.split_check(model, hierarchy, (["owl", "duck"], ["oak", "pine"]), after_block=4)
         >>> check.moved, check.after_block, check.summary()
     """
     if not isinstance(hierarchy, HierarchyData):

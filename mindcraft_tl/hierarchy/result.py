@@ -190,7 +190,7 @@ class ConceptHierarchy(HierarchyData, Result):
             `category`, the `nearer` one and the `support` for that, with the surest first.
 
         Example:
-            >>> hierarchy.misfits({"fish": ["trout", "shark"], "mammal": ["cow", "dog", "whale"]}).to_frame()
+            >>> hierarchy.misfits({"bird": ["owl", "pine"], "tree": ["oak", "duck"]}).to_frame()
         """
         return misfits(self, taxonomy)
 
@@ -225,8 +225,8 @@ class ConceptHierarchy(HierarchyData, Result):
             An ordinary `mc.Direction`. Add it at a word, and test it with `mc.split_check`.
 
         Example:
-            >>> to_mammal = hierarchy.direction(model, (["owl", "duck"], ["dog", "cow"]))
-            >>> mc.steer(model, to_mammal, "The eagle is a kind of", after_block=6, pos="eagle")
+            >>> to_tree = hierarchy.direction(model, (["owl", "duck"], ["oak", "pine"]))
+            >>> mc.steer(model, to_tree, "The eagle is a kind of", after_block=6, pos="eagle")
         """
         return split_direction(model, self, split, fwd_hooks)
 

@@ -218,7 +218,8 @@ def steering_check(
         A `Steering`, which draws itself, and has `to_frame()`, `summary()` and `methods()`.
 
     Example:
-        >>> mc.steering_check(model, direction, ["She grew up in {} and speaks fluent"]).summary()
+        >>> to_rome = mc.concept_direction(model, ["They moved to {} and spoke"], "Paris/Rome")
+        >>> mc.steering_check(model, to_rome, ["She grew up in {} and speaks fluent"]).summary()
     """
     setup = setup_for(model, direction, fwd_hooks)
     strength = check_strength(strength)

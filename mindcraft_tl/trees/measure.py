@@ -174,7 +174,7 @@ def concept_tree(
         A `ConceptTree`, which draws itself, and has `branch_layers`, `scores` and `summary()`.
 
     Example:
-        >>> tree = mc.concept_tree(model, "The cook served cold soup, so the guests", "cook/thief cold/hot")
+        >>> tree = mc.concept_tree(model, "The cook served cold soup, so we", "cook/thief cold/hot soup/tea")
         >>> tree.branch_layers
     """
     setup = Setup(model, prepend_bos, chat, fwd_hooks)

@@ -139,7 +139,7 @@ class ConceptTree(Branches, Result):
             A matplotlib figure.
 
         Example:
-            >>> tree.plot_distances().savefig("tree.pdf")
+            >>> mc.concept_tree(model, "The capital of France is", "France/Italy", "read").plot_distances()
         """
         return draw_distances(Sheet(ax, caption), self)
 
@@ -206,8 +206,8 @@ class ConceptTree(Branches, Result):
             A `Readers`, which draws itself, and has `heads` and `summary()`.
 
         Example:
-            >>> tree = mc.concept_tree(model, "The capital of France is", "France/Italy", "read")
-            >>> tree.readers(model, "France/Italy").heads
+            >>> capital = mc.concept_tree(model, "The capital of France is", "France/Italy", "read")
+            >>> capital.readers(model, "France/Italy").heads
         """
         return branch_readers(model, self, self.index(pair), scores, layers, fwd_hooks)
 

@@ -63,7 +63,8 @@ def compare(results: Several[Any], *, allow_different_prompts: bool = False) -> 
         `summary()` and `methods()`.
 
     Example:
-        >>> mc.compare({"before": tree, "after": tuned_tree}).differences()
+        >>> small_tree = mc.concept_tree(mc.load("distilbert/distilgpt2"), tree.text, tree.swaps)
+        >>> mc.compare({"GPT-2": tree, "DistilGPT2": small_tree}).differences()
     """
     if isinstance(results, (str, *KINDS)) or not isinstance(results, Iterable):
         raise TypeError(f"compare takes a list or a dict of results, as in [a, b], not one {type(results).__name__}.")

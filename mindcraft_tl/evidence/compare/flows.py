@@ -173,7 +173,7 @@ class FlowComparison(Compared[ConceptFlow]):
         """For each later flow: how its effect, `leaves` and `arrives` differ from the first's, with 95 % intervals.
 
         Example:
-            >>> mc.compare([flow, tuned_flow]).differences()
+            >>> mc.compare([flow, small_flow]).differences()
         """
         (first, a), *others = self.results.items()
         rows = []
@@ -189,7 +189,7 @@ class FlowComparison(Compared[ConceptFlow]):
         """How the share of each head and MLP differs from that in the first flow, the largest change first.
 
         Example:
-            >>> mc.compare([flow, tuned_flow]).component_differences()
+            >>> mc.compare([flow, small_flow]).component_differences()
         """
         (first, a), *others = self.results.items()
         if a.heads is None or not self._heads_match:

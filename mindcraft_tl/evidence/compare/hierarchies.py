@@ -136,7 +136,7 @@ class HierarchyComparison(Compared[ConceptHierarchy]):
         """For each later hierarchy, and each split that it or the first draws: how its depth and size changed.
 
         Example:
-            >>> mc.compare([hierarchy, tuned_hierarchy]).differences()
+            >>> mc.compare([hierarchy, small_hierarchy]).differences()
         """
         first = self._first
         rows = []

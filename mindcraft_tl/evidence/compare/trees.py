@@ -72,7 +72,7 @@ class TreeComparison(Compared[ConceptTree]):
         """For each two trees, how well their orders of the pairs agree.
 
         Example:
-            >>> mc.compare([tree, tuned_tree]).agreement()
+            >>> mc.compare([tree, small_tree]).agreement()
         """
         return self.variants.agreement()
 
@@ -80,7 +80,7 @@ class TreeComparison(Compared[ConceptTree]):
         """A row for each later tree: its mean layer minus the first's, with a 95 % interval over the pairs.
 
         Example:
-            >>> mc.compare([tree, tuned_tree]).differences()
+            >>> mc.compare([tree, small_tree]).differences()
         """
         places = {}
         for name, layers in self.variants.aligned.items():
