@@ -40,6 +40,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'mindcraft_tl/base/conversations.py'),
                                                  'mindcraft_tl.base.conversations.rewrite': ( 'base/conversations.html#rewrite',
                                                                                               'mindcraft_tl/base/conversations.py')},
+            'mindcraft_tl.base.docstrings': { 'mindcraft_tl.base.docstrings.explained': ( 'base/docstrings.html#explained',
+                                                                                          'mindcraft_tl/base/docstrings.py')},
             'mindcraft_tl.base.folders': { 'mindcraft_tl.base.folders.RunFolder': ( 'base/folders.html#runfolder',
                                                                                     'mindcraft_tl/base/folders.py'),
                                            'mindcraft_tl.base.folders.RunFolder._require_empty': ( 'base/folders.html#runfolder._require_empty',

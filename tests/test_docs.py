@@ -97,7 +97,9 @@ def test_examples_run_as_written(page, tmp_path, monkeypatch):
         if example["picture"]:
             figure = value if isinstance(value, Figure) else value.plot()
             if UPDATING:
-                figure.savefig(page.parent / example["picture"], dpi=110, facecolor="white")
+                figure.savefig(
+                    page.parent / example["picture"], dpi=110, facecolor="white", pil_kwargs={"optimize": True}
+                )
         if example["printed"] is None:
             return example[0]
         if not (value is None or example["picture"] and printed):

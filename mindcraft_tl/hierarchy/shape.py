@@ -24,7 +24,6 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Annotation
 from scipy.cluster.hierarchy import linkage
 from scipy.optimize import minimize, nnls
-from scipy.spatial.distance import pdist
 
 from ..base.text import printable
 from .tree import Array, Tree, draw_weights, pairs_between, square
