@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Listener', 'reporting', 'announce', 'Bar', 'progress_bar', 'passing_bars']
 
-# %% ../../nbs/base/progress.ipynb #1c73efe8
+# %% ../../nbs/base/progress.ipynb #a524c906
 import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from functools import lru_cache
+from typing import Any, TypeAlias, cast
 
 from tqdm import tqdm
 
@@ -38,25 +39,45 @@ def announce(message: str) -> None:
     else:
         print(message, file=sys.stderr)
 
-# %% ../../nbs/base/progress.ipynb #e5eac508
+# %% ../../nbs/base/progress.ipynb #9ca18ad7
+def _running_cell() -> str | None:
+    """The id of the request that a Jupyter kernel is answering; `None` outside one."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    request = getattr(shell, "parent_header", None) or {}
+    return cast(str | None, request.get("header", {}).get("msg_id"))
+
+
+@lru_cache(maxsize=16)
+def _display_of(cell: str) -> Any:
+    """One for each cell, since JupyterLab hides the outputs past the 50th, and counts the empty ones."""
+    return sys.modules["IPython"].display.display({"text/plain": ""}, raw=True, display_id=f"progress-{cell}")
+
+
 class Bar(tqdm):  # type: ignore[misc]
     """A `tqdm` that reports to the listener, if there is one. Otherwise `TQDM_DISABLE=1` turns it off."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._listener = _listener.get()
+        self._cell = _running_cell()
         options |= {"delay": 2, "leave": False}
         if self._listener:
             options |= {"delay": 0, "disable": False, "file": io.StringIO()}
+        elif self._cell:
+            options |= {"file": io.StringIO(), "ascii": False}
         elif not (sys.stderr and sys.stderr.isatty()):
-            options["position"] = 0  # a notebook cannot move up to wipe a second line
+            options["position"] = 0  # a log cannot move up to wipe a second line
         super().__init__(*arguments, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> Any:
-        if self._listener is None:
+        wipes = msg is not None
+        if self._listener:
+            if not wipes:
+                done = min(self.n / self.total, 1) if self.total else None
+                self._listener(self.desc.rstrip(": "), done)
+        elif self._cell:
+            _display_of(self._cell).update({} if wipes else {"text/plain": str(self)}, raw=True)
+        else:
             return super().display(msg, pos)
-        if msg is None:  # anything else wipes the bar
-            done = min(self.n / self.total, 1) if self.total else None
-            self._listener(self.desc.rstrip(": "), done)
         return True
 
 

@@ -53,6 +53,8 @@ const SKELETON = `
 const ROLES = ["system", "user", "assistant"];
 const same = (a, b) => JSON.stringify(a) === JSON.stringify(b);
 const zoneOf = ({ action }) => ({ flow: "flow", readers: "flow", head: "attention" })[action] ?? "tree";
+// A branch is the same button whatever its layer.
+const purposeOf = ({ classList, dataset }) => [classList[0], dataset.pair ?? { ...dataset }];
 
 function make(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -125,15 +127,22 @@ class Page {
       const [box, slider] = [parts[name], parts[`${name}Slider`]];
       box.addEventListener("input", () => this.unsent.add(name));
       box.addEventListener("blur", () => this.useNumbers());
+      let moved = false;
       slider.addEventListener("input", () => {
         box.value = slider.value;
+        moved = true;
         this.sliding = name;
         this.slide();
       });
-      slider.addEventListener("change", () => {
-        this.sliding = null;
-        this.score({ [name]: slider.value });
-      });
+      // A drag that ends where it began has no "change", and yet it may have replaced a value beyond the slider's ends.
+      for (const ending of ["change", "pointerup", "pointercancel", "blur"]) {
+        slider.addEventListener(ending, () => {
+          if (!moved) return;
+          moved = false;
+          this.sliding = null;
+          this.score({ [name]: slider.value });
+        });
+      }
     }
     for (const box of [parts.first, parts.second, parts.foil]) {
       box.addEventListener("input", () => (this.unsent.add("answers"), this.draw()));
@@ -145,14 +154,24 @@ class Page {
     const { target, key, ctrlKey, metaKey, shiftKey } = event;
     const { pair, first, second, k, tau } = this.parts;
     const entered = key === "Enter" && !event.isComposing;
-    if (entered || !(ctrlKey || metaKey)) event.stopPropagation(); // or the notebook takes it for a shortcut
+    const modified = ctrlKey || metaKey || shiftKey;
+    const saves = (ctrlKey || metaKey) && key.toLowerCase() === "s";
+    if (!saves) event.stopPropagation(); // or the notebook takes it for a shortcut, and Ctrl+Z undoes the cell
     if (!entered) return;
     if (target === pair) this.act({ do: "add" });
     else if (target === first || target === second) this.act({ do: "answers" });
     else if (target === k || target === tau) this.useNumbers();
-    else if (target.matches("textarea") && (ctrlKey || metaKey || shiftKey)) this.act({ do: "text" });
-    else return;
+    else if (!modified) return;
+    else if (target.matches("textarea")) this.act({ do: "text" });
+    event.preventDefault(); // Shift+Enter, the habit of running a cell, presses no button
+  }
+
+  /** The browser has one history for the whole page. Once a box here has nothing to undo, it would go on to a cell. */
+  guardHistory(event) {
+    const strays = this.root.contains(document.activeElement) && !this.root.contains(event.target);
+    if (!strays || !event.inputType.startsWith("history")) return;
     event.preventDefault();
+    event.stopPropagation();
   }
 
   clicked({ target, detail }) {
@@ -297,14 +316,21 @@ class Page {
     this.draw();
   }
 
-  /** Run `draw` only if `value` has changed, which spares the focus and the scroll position. */
+  /**
+   * Run `draw` only if `value` has changed, which spares the focus and the scroll position. A button keeps the focus
+   * if it is drawn again. Otherwise `element` takes it, and never the button that has moved into that place.
+   */
   whenChanged(element, value, draw) {
     const text = typeof value === "string" ? value : JSON.stringify(value);
     if (this.drawn.get(element) === text) return;
     this.drawn.set(element, text);
-    const focused = [...element.querySelectorAll("button")].indexOf(document.activeElement);
+    const buttons = () => [...element.querySelectorAll("button")];
+    const focused = buttons().find((each) => each === document.activeElement);
     draw();
-    element.querySelectorAll("button")[focused]?.focus({ preventScroll: true });
+    if (!focused) return;
+    const successor = buttons().find((each) => same(purposeOf(each), purposeOf(focused)));
+    if (!successor) element.tabIndex = -1;
+    (successor ?? element).focus({ preventScroll: true });
   }
 
   draw() {
@@ -387,8 +413,8 @@ class Page {
         make(
           "span",
           { className: "mc-refused" },
-          button(typed, { do: "retry", index }, { title: `${error} Click to edit it.` }),
-          button("✕", { do: "dismiss", index }, { ariaLabel: `Dismiss ${typed}` }),
+          button(typed, { do: "retry", index, typed }, { title: `${error} Click to edit it.` }),
+          button("✕", { do: "dismiss", index, typed }, { ariaLabel: `Dismiss ${typed}` }),
         ),
       );
       const waiting = coming.map((typed) => make("span", { className: "mc-chip mc-pending" }, typed));
@@ -499,7 +525,10 @@ function render({ model, el }) {
   });
   for (const [event, listener] of listeners) model.on(event, listener);
   const unwatch = watchKernel(model, () => page.stop());
+  const guard = (event) => page.guardHistory(event);
+  window.addEventListener("beforeinput", guard, true);
   return () => {
+    window.removeEventListener("beforeinput", guard, true);
     listeners.forEach(([event, listener]) => model.off(event, listener));
     unwatch();
     parked.set(name, page);

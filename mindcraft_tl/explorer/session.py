@@ -214,13 +214,21 @@ class Session:
         if self.tree.swaps[self.selected] != shown or self.attention is None:
             self.head = None
 
-# %% ../../nbs/explorer/session.ipynb #25d431b9
+# %% ../../nbs/explorer/session.ipynb #7591755c
+def _sources_code(tree: ConceptTree) -> list[str]:
+    """Where `model` and `fwd_hooks` come from."""
+    lines = [loading_code(tree) or f"# model: your own, {model_caption(tree)}"]
+    if tree.run.hooked:
+        lines.append("# fwd_hooks: the hooks that the tree was made with, or [] if they are on the model")
+    return lines
+
+
 def _tree_code(session: Session) -> str:
     if session.has_model:
         return building_code(session.tree, session.hooked)
-    settings = scoring_code(session.tree, repr(session.tree.method))
     if session.path is None:
-        return f"tree = tree.rescore({settings})"
+        return building_code(session.tree, session.tree.run.hooked, _sources_code(session.tree))
+    settings = scoring_code(session.tree, repr(session.tree.method))
     return f"import mindcraft_tl as mc\n\ntree = mc.ConceptTree.load({session.path!r}).rescore({settings})"
 
 
@@ -256,7 +264,7 @@ def _panels_code(session: Session) -> Iterator[str]:
 def screen_code(session: Session) -> str:
     return "\n".join([_tree_code(session), *_panels_code(session)])
 
-# %% ../../nbs/explorer/session.ipynb #a9edd47b
+# %% ../../nbs/explorer/session.ipynb #e5d5431d
 def reopening_code(tree: ConceptTree, path: str | None) -> str:
     """It starts from the file `path`, if there is one."""
     hooked = tree.run.hooked
@@ -265,8 +273,7 @@ def reopening_code(tree: ConceptTree, path: str | None) -> str:
         lines = [line for line in lines if line.startswith("#")]
         method = "method" if tree.scoring.has_functions else repr(tree.method)
         arguments = f"model, mc.ConceptTree.load({path!r}), {scoring_code(tree, method)}{hooks_code(hooked)}"
-    if hooked:
-        lines.insert(0, "# fwd_hooks: the hooks that the tree was made with, or [] if they are on the model")
-    loading = loading_code(tree)
-    model = f'if "model" not in globals():\n    {loading}' if loading else f"# model: {model_caption(tree)}"
-    return "\n".join(["import mindcraft_tl as mc", "", model, *lines, f"mc.explore({arguments})"])
+    sources = _sources_code(tree)
+    if path is not None and loading_code(tree):  # a file refuses the wrong model, which a text cannot do
+        sources[0] = f'if "model" not in globals():\n    {sources[0]}'
+    return "\n".join(["import mindcraft_tl as mc", "", *sources, *lines, f"mc.explore({arguments})"])

@@ -192,7 +192,7 @@ class Explorer(anywidget.AnyWidget):
             messages = dict.fromkeys(str(warning.message) for warning in caught)
             self._reply = {"id": submission["id"], "error": error, "warnings": list(messages)}
 
-# %% ../../nbs/explorer/widget.ipynb #ceb8c978
+# %% ../../nbs/explorer/widget.ipynb #0d2d15db
 def _under_method(bench: Workbench, tree: ConceptTree, method: Method, k: int | None) -> ConceptTree:
     if method == tree.scoring and held_k(method, k or tree.k) == tree.k:
         return tree
@@ -216,12 +216,31 @@ def explore(
     llm: Any = None,
     llm_model: str | None = None,
 ) -> Explorer:
-    """A notebook widget for the tree that `concept_tree` builds from the same arguments.
+    """A notebook widget in which you edit a Concept Tree, and click a branch to see its flow and its heads.
 
-    `explore(model, tree)` goes on from a tree, with its text, pairs, answers and settings; `method`, `k` and `tau`
-    change those. A `ConceptTree`, or the path of a saved one, also opens by itself with no model. `llm` and
-    `llm_model` are those of `suggest_pairs`. The widget's `.tree`, `.flow` and `.verdicts` are those on screen, and its
-    `.code` gives them again.
+    In place of the model you may give a `ConceptTree` or the path of a saved one, with no other argument. That tree
+    can be rescored and looked into, but not edited.
+
+    Args:
+        text: The text or conversation. It may also be a `ConceptTree` of this model to go on from. A tree brings its
+            own pairs, answers and settings, of which `method`, `k` and `tau` may be changed.
+        pairs: At most 100 swaps, in any form that `concept_tree` takes. By default, up to six are suggested.
+        method: "paper", "raw", "stable", "read", "causal" or a `Method`. By default "paper", or the tree's own.
+        k: The components that the paper's method keeps. By default, the method's own.
+        tau: The threshold at which a pair branches. By default, the method's own.
+        answers: For "read" and "causal", what should follow the text and what should follow the swap, or a dict of
+            those by pair. By default the whole next-token distribution is scored.
+        llm: An LLM to suggest pairs: the URL of an OpenAI-compatible endpoint, an `openai.OpenAI` client, or a
+            function from a prompt to a reply. By default they are suggested on this machine.
+        llm_model: The name of the model on an endpoint that has several.
+
+    Returns:
+        A widget, which shows when it ends a cell. Its `tree`, `flow` and `verdicts` are those on screen, or `None`,
+        and its `code` is Python that gives them again. A saved notebook keeps the tree, the verdicts and the code.
+
+    Example:
+        >>> explorer = mc.explore(model, "The cook served cold soup, so the guests", "cold/hot soup/beer")
+        >>> explorer.tree.branch_layers
     """
     prompt_settings_given = (pairs, prepend_bos, chat, answers) != (None, None, False, None)
     if isinstance(model, ConceptTree | str | os.PathLike):

@@ -1,4 +1,4 @@
-// Selecting a split and finding a word. All markup comes from widget.py, with the user's text already escaped.
+// Selecting a split and finding a word. All markup comes from pages.py, with the user's text already escaped.
 
 function render({ model, el }) {
   const host = el.appendChild(document.createElement("div"));
@@ -63,6 +63,14 @@ function render({ model, el }) {
   });
   root.addEventListener("keydown", event => event.stopPropagation());
 
+  // The browser has one history for the whole page. Once the box has nothing to undo, it would go on to a cell.
+  const guardHistory = event => {
+    if (document.activeElement !== host || event.target === host || !event.inputType.startsWith("history")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  window.addEventListener("beforeinput", guardHistory, true);
+
   // The root is far down a long list, so the picture starts there once it has a size.
   const sized = new ResizeObserver(() => {
     if (!picture.clientHeight) return;
@@ -75,6 +83,7 @@ function render({ model, el }) {
   show();
   return () => {
     sized.disconnect();
+    window.removeEventListener("beforeinput", guardHistory, true);
     model.off("change:selected", show);
   };
 }

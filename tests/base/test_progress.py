@@ -18,7 +18,7 @@ def test_a_listener_hears_the_outermost_bar_of_its_own_thread(capsys):
     assert set(heard) == {("Pairs", 0), ("Pairs", 0.75)} and capsys.readouterr().err == "elsewhere\n"
 
 
-def test_slow_nested_bars_leave_nothing_in_a_notebook(capsys):
+def test_slow_nested_bars_leave_nothing_in_a_log(capsys):
     with Bar(desc="Outer", total=2, disable=False) as outer, Bar(desc="Inner", total=2, disable=False) as inner:
         for bar in (outer, inner):
             bar.start_t -= 10

@@ -251,6 +251,109 @@ def test_a_moved_cell_keeps_what_was_typed(lab, explorer):
     assert settled(lab, explorer)[2:] == ["we/I"]
 
 
+def sources(lab):
+    return lab.page.evaluate("jupyterapp.shell.currentWidget.model.sharedModel.cells.map(cell => cell.getSource())")
+
+
+def edit_the_cell_of(widget):
+    """With keys, so that the browser has an edit to undo as well as the notebook."""
+    type_in(widget.locator("xpath=ancestor::*[contains(@class, 'jp-CodeCell')]").locator(".cm-content"), " #ab")
+
+
+def test_undo_and_redo_stay_in_the_explorer(lab, explorer):
+    edit_the_cell_of(explorer)
+    before = sources(lab)
+    for name, start in (("text", TEXT), ("new pair", ""), ("τ", box(explorer, "τ").input_value())):
+        field = box(explorer, name)
+        type_in(field, "1")
+        for keys, value in (("Control+z", start), ("Control+Shift+z", f"{start}1"), *[("Control+z", start)] * 4):
+            lab.page.keyboard.press(keys, delay=KEY)
+            assert (sources(lab), field.input_value()) == (before, value)
+    explorer.get_by_role("slider", name="k slider").press("Control+z", delay=KEY)
+    assert sources(lab) == before
+
+    box(explorer, "text").press("Control+s")
+    lab.page.wait_for_function("!jupyterapp.shell.currentWidget.context.model.dirty")
+
+
+def test_undo_stays_in_the_search_box_of_a_hierarchy(lab):
+    everyday().save(lab.folder / "undo.mchier")
+    cell = lab.start("mc.ConceptHierarchy.load('undo.mchier').explore()")
+    search = cell.get_by_label("Find a word")
+    search.wait_for()
+    edit_the_cell_of(cell.locator(".jp-OutputArea"))
+    before = sources(lab)
+    type_in(search, "o")
+    for _ in range(4):
+        lab.page.keyboard.press("Control+z", delay=KEY)
+        assert (sources(lab), search.input_value()) == (before, "")
+
+
+def test_keys_after_a_click_remove_no_other_pair(lab):
+    explorer = lab.explore(f"explorer = mc.explore(model, {TEXT!r}, '{PAIRS} A/I ate/had')\nexplorer")
+    left = ["soup/rice", "A/I", "ate/had"]
+    button(explorer, "hot/cold ✕").click()
+    assert settled(lab, explorer) == left
+    for keys in ("Shift+Enter", "Enter", "Space"):
+        lab.page.keyboard.press(keys, delay=KEY)
+        assert settled(lab, explorer) == left
+    lab.page.keyboard.press("Tab")  # the keyboard has kept its place
+    expect(button(explorer, "soup/rice ✕")).to_be_focused()
+    for keys, pairs in (("Shift+Enter", left), ("Control+Enter", left), ("Enter", left[1:])):
+        lab.page.keyboard.press(keys, delay=KEY)
+        assert settled(lab, explorer) == pairs
+
+
+def test_the_saved_code_of_a_tree_alone_gives_that_tree(lab, llama, tiny_folder):
+    explorer = lab.explore(f"mc.explore(mc.concept_tree(model, {TEXT!r}, {PAIRS!r}))")
+    box(explorer, "τ").fill("0.97")
+    box(explorer, "τ").press("Enter")
+    saved = lab.page.locator(".mc-saved-code")
+    expect(saved).to_contain_text("tau=0.97")
+    folder = tiny_folder("llama")
+    (lab.folder / Path(folder).name).symlink_to(folder)  # the code knows a folder only by its name
+    others = "{'tree': mc.concept_tree(model, 'A dog ran', 'dog/cat'), 'model': None}"
+    scores = lab.python(f"(exec({saved.text_content()!r}, made := {others}), made['tree'].scores.tolist())[1]")
+    for row, expected in zip(scores, mc.concept_tree(llama, TEXT, PAIRS).scores.tolist(), strict=True):
+        assert row == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_slider_that_ends_where_it_began_is_saved(lab, explorer):
+    tau, slider = box(explorer, "τ"), explorer.get_by_role("slider", name="τ slider")
+    tau.fill("0.3")
+    tau.press("Enter")
+    assert settled(lab, explorer, "explorer.tree.tau") == 0.3
+    slider.hover(position={"x": 6, "y": 6})
+    place = slider.bounding_box()
+    lab.page.mouse.down()
+    for across in (60, -30):
+        lab.page.mouse.move(place["x"] + across, place["y"] + 6, steps=3)
+    lab.page.mouse.up()
+    assert settled(lab, explorer, "explorer.tree.tau") == float(tau.input_value()) == 0.5
+    lab.command("docmanager:save")
+    cells = nbformat.read(lab.folder / "explore.ipynb", 4).cells
+    assert "tau=0.5," in cells[-1].outputs[-1].data["text/plain"]
+
+
+def test_finished_bars_leave_no_strip(lab):
+    hold = lab.folder / "hold"
+    hold.touch()
+    cell = lab.start(
+        "import os, time\n"
+        "from mindcraft_tl.base.progress import Bar\n"
+        "for _ in range(60):\n"  # JupyterLab hides the outputs past a cell's 50th
+        "    with Bar(desc='Counting', total=2, disable=False) as bar:\n"
+        "        bar.start_t -= 10; bar.last_print_t -= 10; bar.update()\n"
+        "        while os.path.exists('hold'): time.sleep(0.02)\n"
+        "print('Counted', 'all')"
+    )
+    outputs = cell.locator(".jp-OutputArea")
+    expect(outputs).to_contain_text("Counting: 50%")
+    hold.unlink()
+    expect(outputs.get_by_text("Counted all")).to_be_visible()
+    expect(outputs.locator(".jp-OutputArea-output:visible")).to_have_text(["Counted all"], timeout=5000)
+
+
 def test_loading_leaves_no_bars(lab, tiny_folder):
     cell = lab.start(f"other = mc.load({str(tiny_folder('gpt2'))!r}, device='cpu')\nprint('Loaded', 'it')")
     expect(cell.get_by_text("Loaded it")).to_be_visible()

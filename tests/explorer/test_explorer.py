@@ -304,10 +304,10 @@ def test_a_tree_opens_alone_and_its_hint_makes_it_editable(llama, tiny_folder, s
     tree.save(tmp_path / "it's.mctree")
     assert mc.explore(llama, tree).tree is tree
     monkeypatch.chdir(tiny_folder("llama").parent)  # where the model's name leads to it
-    for alone, variables in ((mc.explore(tmp_path / "it's.mctree"), {}), (mc.explore(tree), {"model": llama})):
+    for alone, variables in ((mc.explore(tmp_path / "it's.mctree"), {}), (mc.explore(tree), {"model": None})):
         assert not alone._controls["editable"] and alone._controls["tau"]["value"] == tree.tau
         assert not submit(alone, "score", method=tree.method, tau="0.6") + submit(alone, "select", pair="Rome/Oslo")
-        assert_code_gives_the_screen(alone, tree=tree)
+        assert_code_gives_the_screen(alone)
         before, _, last = found('mc-hint">(.*?)</pre>', screen(alone))[0].rpartition("\n")
         exec(before, variables)
         editable = eval(last, variables)
