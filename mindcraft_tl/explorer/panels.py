@@ -6,7 +6,7 @@
 __all__ = ['MAP_STYLE', 'FLOW_STYLE', 'MOST_LINES', 'as_typed', 'from_typed', 'tau_slider', 'key_of', 'controls', 'MapCell',
            'MapRow', 'map_markup', 'flow_markup', 'readers_markup', 'attention_markup', 'panels', 'saved_copy']
 
-# %% ../../nbs/explorer/panels.ipynb #27c08b5c
+# %% ../../nbs/explorer/panels.ipynb #b307e9a9
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -33,7 +33,7 @@ from mindcraft_tl.show.attention import (
     visible,
 )
 from ..show.figure import SHARES, Shades, centred
-from ..show.labels import short_names
+from ..show.labels import in_order, short_names
 from ..show.report import STYLE, layer_scale, pair_colour, template, with_fallback
 from ..trees.branches import Marks
 from ..trees.effects import READ
@@ -93,7 +93,7 @@ def tau_slider(tree: ConceptTree, usual: float) -> dict[str, float]:
         high = math.ceil(high * 10**digits) / 10**digits
     return {"min": round(low, digits), "max": round(high, digits), "step": 10.0**-digits, "value": tree.tau}
 
-# %% ../../nbs/explorer/panels.ipynb #dc428eaa
+# %% ../../nbs/explorer/panels.ipynb #ccf0b0eb
 def key_of(swap: Swap) -> str:
     """How the page names a pair. Unlike an index, it holds while submissions wait their turn."""
     return repr(swap)
@@ -106,7 +106,8 @@ def _chips(session: Session) -> list[dict[str, Any]]:
     indices = {swap: index for index, swap in enumerate(tree.swaps)}
     chips = []
     for swap, kept in session.pairs.items():
-        chip = {"key": key_of(swap), "name": names[str(swap)], "colour": "", "measured": "", "answers": as_typed(kept)}
+        name = in_order(names[str(swap)])
+        chip = {"key": key_of(swap), "name": name, "colour": "", "measured": "", "answers": as_typed(kept)}
         if swap in indices:
             chip["colour"] = pair_colour(indices[swap])
             measured = tree.answers[indices[swap]]
@@ -196,7 +197,7 @@ def _layer_cells(noun: str, shares: Sequence[float]) -> list[MapCell]:
 def _head_cell(layer: int, head: int, share: float) -> MapCell:
     return MapCell(f"head {layer}.{head}", share, (layer, head))
 
-# %% ../../nbs/explorer/panels.ipynb #dd689a63
+# %% ../../nbs/explorer/panels.ipynb #89ad2276
 FLOW_STYLE = MAP_STYLE + Markup("""<style>
 .mc-flow { display: flex; flex-wrap: wrap; gap: 0 24px }
 .mc-flow > div { flex: 1 1 300px; min-width: 0; max-width: 460px }
@@ -211,7 +212,7 @@ _titled = template("<h4>{{ title }}</h4>{% for part in parts %}{{ part }}{% endf
 def _word_row(flow: ConceptFlow, line: list[int], cells: list[MapCell]) -> MapRow:
     """`line` has the flow's rows that are folded into this one."""
     swapped = any(flow.swapped[row] for row in line)
-    return MapRow(line_label(flow, line, 40), cells, bold=swapped)
+    return MapRow(in_order(line_label(flow, line, 40)), cells, bold=swapped)
 
 
 def _words_panel(flow: ConceptFlow) -> Markup:
@@ -253,7 +254,7 @@ def _heads_panel(flow: ConceptFlow) -> Markup:
         parts.append(_button(data={"data-do": "flow", "data-words": ""}, label="Show every head at every word"))
     return _titled(title="Heads that carry the effect", parts=parts)
 
-# %% ../../nbs/explorer/panels.ipynb #dc9fd542
+# %% ../../nbs/explorer/panels.ipynb #43c74dac
 def _strongest(shares: Tensor) -> tuple[list[int], list[float]]:
     """Of `[layer, part]`: each layer's part of the largest magnitude, and its share."""
     parts = shares.nan_to_num().abs().argmax(1, keepdim=True)
@@ -272,7 +273,9 @@ def _by_word_panels(flow: ConceptFlow) -> list[Markup]:
         _, shares = _strongest(flow.word_mlps[line].T)
         mlp_rows.append(_word_row(flow, line, _layer_cells("MLP", shares)))
 
-    named = [_named_parts(acting, line_label(flow, [row], 40)) for row, acting in acting_rows(flow, 6).items()]
+    named = []
+    for row, acting in acting_rows(flow, 6).items():
+        named.append(_named_parts(acting, in_order(line_label(flow, [row], 40))))
     heads = map_markup("mc-word-heads", head_rows, centred(flow.word_heads), "Each cell is its layer's strongest head.")
     mlps = map_markup("mc-word-mlps", mlp_rows, centred(flow.word_mlps), "")
     return [
@@ -307,7 +310,7 @@ def _predictions_panel(flow: ConceptFlow) -> Markup:
         sides.append((heading, rows))
     return _predictions(sides=sides, solved=flow.solved[0], predicted=flow.predicted[0])
 
-# %% ../../nbs/explorer/panels.ipynb #386256a8
+# %% ../../nbs/explorer/panels.ipynb #20648dc3
 _flow = template("""<h4>Its flow</h4><p class="mc-finding">{{ summary }}</p><div class="mc-flow">
 {% for panel in panels if panel %}<div>{{ panel }}</div>{% endfor %}</div>""")
 
@@ -316,7 +319,7 @@ _flow = template("""<h4>Its flow</h4><p class="mc-finding">{{ summary }}</p><div
 def flow_markup(flow: ConceptFlow) -> Markup:
     """For a flow of one pair. It needs `FLOW_STYLE`."""
     maps = [_words_panel(flow), _heads_panel(flow), *_by_word_panels(flow)] if flow.has_effect else []
-    return _flow(summary=str(flow.summary()), panels=[*maps, _predictions_panel(flow)])
+    return _flow(summary=in_order(str(flow.summary())), panels=[*maps, _predictions_panel(flow)])
 
 
 def readers_markup(readers: Readers) -> Markup:
@@ -364,7 +367,7 @@ def _reasons_markup(session: Session) -> Markup:
     verdicts = session.verdicts
     return Markup() if verdicts is None else _reasons(judged=verdicts, verdicts=verdicts.verdicts)
 
-# %% ../../nbs/explorer/panels.ipynb #87a796dc
+# %% ../../nbs/explorer/panels.ipynb #f37473a3
 def _flow_section(session: Session) -> Markup:
     markup = Markup()
     if session.readers is not None:
@@ -411,7 +414,7 @@ def panels(session: Session) -> dict[str, str]:
         "branch": branch_markup(tree, session.selected),
         "flow": _flow_section(session),
         "attention": _attention_section(session),
-        "closing": _closing(summary=summary, code=screen_code(session), hint=hint),
+        "closing": _closing(summary=in_order(str(summary)), code=screen_code(session), hint=hint),
     }
 
 # %% ../../nbs/explorer/panels.ipynb #a317b899

@@ -6,7 +6,7 @@
 __all__ = ['Target', 'MAX_NAMED', 'P', 'SHARES', 'PROBABILITIES', 'png_of', 'picture_and_text', 'Picture', 'Sheet', 'Page',
            'drawing', 'layer_axis', 'plot_curve', 'ring', 'draw_curves', 'Shades', 'centred', 'heat_map', 'head_map']
 
-# %% ../../nbs/show/figure.ipynb #5c5884a4
+# %% ../../nbs/show/figure.ipynb #eec2640e
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ import numpy as np
 from matplotlib import colormaps, rc_context, rcParams, rcParamsDefault
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colorbar import Colorbar
 from matplotlib.colors import Colormap, to_hex, to_rgb
@@ -31,7 +32,18 @@ from numpy.typing import ArrayLike
 
 from ..base.text import printable
 from .fitting import BESIDE, FittedLegend, Fitter
-from .labels import axis_labels, drawable, ems, make_literal, pinned, points, warn_of_missing
+from mindcraft_tl.show.labels import (
+    LEFT_TO_RIGHT,
+    axis_labels,
+    drawable,
+    ems,
+    in_order,
+    make_literal,
+    name_key,
+    pinned,
+    points,
+    warn_of_missing,
+)
 from .layout import Block, Paragraph
 from .palette import INK, ground, ink, muted, pair_style
 from .prose import caption_of
@@ -116,12 +128,19 @@ class Sheet:
         columns = max(1, int(min(count, most, fitting)))
         return ceil(count / columns), columns
 
-# %% ../../nbs/show/figure.ipynb #d0c1318f
+# %% ../../nbs/show/figure.ipynb #98e069b9
 MAX_NAMED = 35  # as many as there are distinct looks
 
 
 def _words(artist: Artist) -> str:
     return artist.get_text() if isinstance(artist, Text) else ""
+
+
+def _keep_order(axis: Axis) -> None:
+    """A tick's label is written anew at each draw, so the marks of `in_order` must come from the formatter."""
+    if any(tick.label1.get_text().startswith(LEFT_TO_RIGHT) for tick in axis.majorTicks):
+        formatter: Any = axis.get_major_formatter()
+        axis.set_major_formatter(lambda x, place: in_order(formatter(x, place)))
 
 
 class Page:
@@ -177,6 +196,7 @@ class Page:
         if len(labels) > MAX_NAMED:
             self._notes.append(f"The legend names the first {MAX_NAMED} of {len(labels):,}.")
         names, _ = axis_labels(labels[:MAX_NAMED], self._sheet.legend_characters)
+        self._notes += name_key(labels[:MAX_NAMED], self._sheet.legend_characters)
         for handle, name in zip(handles, names, strict=False):
             handle.set_label(name.replace("$", r"\$"))  # for a legend of the user's own
         legend = self._fitter.legend = FittedLegend(self._fitter.panels[0], handles[:MAX_NAMED], names)
@@ -224,9 +244,12 @@ class Page:
             for text in filter(self._is_new, axes.findobj(Text)):
                 styled_number = text in tick_labels and text.get_text().startswith("$\\mathdefault")
                 if not styled_number:
+                    text.set_text(in_order(text.get_text()))
                     make_literal(text)
                     written.append(text.get_text())
         for axes in (*fitter.panels, *fitter.insets):
+            _keep_order(axes.xaxis)
+            _keep_order(axes.yaxis)
             for artist in filter(self._is_new, [*axes.get_children(), axes.xaxis.label, axes.yaxis.label]):
                 fitter.shrinkable.append(artist)
                 if isinstance(artist, Text) and axes in fitter.panels and artist not in axes.texts:  # a title or label

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SMALLEST', 'BESIDE', 'LEFT', 'BOTTOM', 'RIGHT', 'TOP', 'OUTWARDS', 'FittedLegend', 'Fitter']
 
-# %% ../../nbs/show/fitting.ipynb #25853a0d
+# %% ../../nbs/show/fitting.ipynb #d66ce00d
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import FixedLocator
 from matplotlib.transforms import Affine2D, Bbox, ScaledTranslation, Transform, blended_transform_factory
 
-from .labels import ems, make_literal, pinned, pixels, points
+from .labels import ems, in_order, make_literal, pinned, pixels, points
 from .layout import Block
 
 SMALLEST = 5.0  # points
@@ -130,7 +130,7 @@ def _fold(label: Text, line: str, length: float, renderer: RendererBase) -> floa
     middle = min(spaces, key=lambda index: abs(2 * index - len(line)))
     return write(line[:middle] + "\n" + line[middle + 1 :])
 
-# %% ../../nbs/show/fitting.ipynb #f358e8ae
+# %% ../../nbs/show/fitting.ipynb #25d1f707
 class FittedLegend:
     """Names for the `handles`, as the legend of `axes`. Lengths are in points."""
 
@@ -183,7 +183,7 @@ class FittedLegend:
             labelspacing=0.35,
         )
         for entry, label in zip(self.artist.get_texts(), self.labels, strict=True):
-            entry.set_text(label)  # afterwards, because matplotlib may drop a label that begins with an underscore
+            entry.set_text(in_order(label))  # afterwards, as matplotlib may drop a label that begins with an underscore
             make_literal(entry)
 
 # %% ../../nbs/show/fitting.ipynb #84d8b1d1

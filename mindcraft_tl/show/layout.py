@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Underline', 'Paragraph', 'prompt_paragraphs', 'Block', 'FirstWordLine']
 
-# %% ../../nbs/show/layout.ipynb #54f260da
-import unicodedata
+# %% ../../nbs/show/layout.ipynb #4cd43915
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,7 +20,16 @@ from matplotlib.text import Text
 from matplotlib.transforms import IdentityTransform
 
 from ..base.conversations import Prompt, contents
-from .labels import drawable, ems, make_literal, pinned, pixels, with_fallbacks
+from mindcraft_tl.show.labels import (
+    LEFT_TO_RIGHT,
+    drawable,
+    ems,
+    make_literal,
+    pinned,
+    pixels,
+    right_to_left,
+    with_fallbacks,
+)
 
 # %% ../../nbs/show/layout.ipynb #856c99d8
 @dataclass(frozen=True)
@@ -79,7 +87,7 @@ def prompt_paragraphs(prompt: Prompt, underlines: Sequence[Underline] = (), most
         paragraphs.append(Paragraph(shown, moved, drawable(role)))
     return paragraphs
 
-# %% ../../nbs/show/layout.ipynb #46c709b3
+# %% ../../nbs/show/layout.ipynb #ad948d9b
 _UNBROKEN = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}]\p{P}?|\w = [\d.,]{1,9} *|[^\s\p{Han}‹]{1,24} *|‹[^›]{0,9}›|."
 )
@@ -101,15 +109,7 @@ def _line_starts(words: Sequence[tuple[int, float, float]], width: float) -> lis
         used += spaced
     return starts
 
-
-def _right_to_left(text: str) -> bool:
-    """Whether the first letter is of a script such as Arabic or Hebrew."""
-    for direction in map(unicodedata.bidirectional, text):
-        if direction in ("L", "R", "AL"):
-            return direction != "L"
-    return False
-
-# %% ../../nbs/show/layout.ipynb #d577e4f7
+# %% ../../nbs/show/layout.ipynb #b63e96dd
 _SOLID: dict[str, Any] = {"linestyle": "-", "marker": "", "solid_capstyle": "butt"}  # whatever the user's style says
 
 
@@ -177,7 +177,7 @@ class Block(AnchoredOffsetbox):
         edges = {first, last}
         for underline in paragraph.underlines:
             edges.update(edge for edge in (underline.start, underline.end) if first < edge < last)
-        order = -1 if _right_to_left(paragraph.text) else 1
+        order = -1 if right_to_left(paragraph.text) else 1
         space = ems(" ", self._font) * self._em
         x = self._indent * self._em
         spans = {}
@@ -186,6 +186,8 @@ class Block(AnchoredOffsetbox):
             before, words, after = stretch.partition(stretch.strip(" ") or stretch)[::order]
             left = x + len(before) * space
             if words.strip(" "):
+                if order == 1 and right_to_left(words):  # or this line alone would run the other way
+                    words = LEFT_TO_RIGHT + words
                 self._write(words, left, y, self._font)
                 right = left + self._width_of(words, renderer)
             else:
@@ -211,7 +213,7 @@ class Block(AnchoredOffsetbox):
         width, _, _ = renderer.get_text_width_height_descent(words, with_fallbacks(self._font, words), False)
         return width / pixels(renderer)
 
-# %% ../../nbs/show/layout.ipynb #c44e65e3
+# %% ../../nbs/show/layout.ipynb #ab61f04e
 class FirstWordLine(Line2D):
     """A line under the `word` that `label` begins with."""
 
@@ -223,6 +225,5 @@ class FirstWordLine(Line2D):
     def draw(self, renderer: RendererBase) -> None:
         box = self.label.get_window_extent(renderer)
         width, _, _ = renderer.get_text_width_height_descent(self.word, self.label.get_fontproperties(), False)
-        left = box.x1 - width if _right_to_left(self.word) else box.x0
-        self.set_data([left, left + width], [box.y0, box.y0])
+        self.set_data([box.x0, box.x0 + width], [box.y0, box.y0])
         super().draw(renderer)

@@ -85,7 +85,7 @@ layer_ticks = template("""
 {% endfor %}
 <text class="mc-muted" x="{{ (x.start + x.end) / 2 }}" y="{{ bottom + 26 }}" text-anchor="middle">layer</text>""")
 
-# %% ../../nbs/show/report.ipynb #8ef0fe9a
+# %% ../../nbs/show/report.ipynb #0137b1ee
 STYLE = Markup("""<style>
 .mc { line-height: 1.45; font-size: 13px; overflow-wrap: anywhere }
 .mc svg { display: block; font-size: 12px }
@@ -100,6 +100,7 @@ STYLE = Markup("""<style>
 .mc-grid { stroke: #8883 }
 .mc .mc-prompt { font-size: 15px; white-space: pre-wrap; max-height: 10em; overflow-y: auto; padding-bottom: 4px }
 .mc-prompt u { text-decoration-thickness: 2px; text-underline-offset: 4px }
+.mc-pair > bdi { direction: ltr } .mc-pair u { unicode-bidi: isolate }
 .mc-panels { display: flex; flex-wrap: wrap; gap: 0 20px }
 .mc-panels > div { width: 350px; max-width: 100% }
 .mc-panels svg { max-width: 100% }
@@ -250,13 +251,16 @@ def _themed(svg: str) -> str:
     rules = f"@media screen and (prefers-color-scheme: dark) {{ svg {{ {colours} fill: {_in_the_dark('black')} }} }}"
     return paint.sub(r"var(--c\1, #\1)", svg).replace("</style>", f"{rules}</style>", 1)
 
-# %% ../../nbs/show/report.ipynb #da2bed13
+# %% ../../nbs/show/report.ipynb #7cb97ea6
 NARROW = {"figure.figsize": (3.7, 3), "font.size": 9}
 
 _figure = template("""<figure><picture>
 {% if narrow %}<source media="screen and (max-width: {{ below }}px)" srcset="{{ narrow }}">{% endif %}
 <img alt="{{ name }}" src="{{ wide }}"></picture>
-{% if notes %}<figcaption class="mc-muted">{% for note in notes %}<p>{{ note | printable }}</p>{% endfor %}\
+{% if notes or narrow_notes %}<figcaption class="mc-muted">\
+{% for note in notes %}<p>{{ note | printable }}</p>{% endfor %}
+{% if narrow_notes %}<details class="mc-screen"><summary>Key to the figure in a narrow window</summary>
+{% for note in narrow_notes %}<p>{{ note | printable }}</p>{% endfor %}</details>{% endif %}
 </figcaption>{% endif %}</figure>""")
 
 
@@ -266,7 +270,7 @@ def _data_url(figure: Figure) -> str:
     encoded = base64.b64encode(_themed(svg.getvalue()).encode())
     return f"data:image/svg+xml;base64,{encoded.decode()}"
 
-# %% ../../nbs/show/report.ipynb #f42354ba
+# %% ../../nbs/show/report.ipynb #072d9cac
 def figure_markup(
     plot: Callable[[], Figure], name: str, notes: Sequence[str] = (), said: Collection[str] = ()
 ) -> Markup:
@@ -276,19 +280,23 @@ def figure_markup(
         wide = _data_url(figure)
     inches = figure.get_figwidth()
     narrow = None
+    narrow_caption: list[str] = []
     if inches > 4.4:
         with style.context(["default", NARROW]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This plot has")  # its advice is for someone who chose the size
             small = plot()
             if small.get_figwidth() < inches:
                 narrow = _data_url(small)
+                narrow_caption = getattr(small, "caption", [])
     caption: list[str] = getattr(figure, "caption", [])
     lines = list(caption)
     for note in notes:
         if not any(note in line for line in caption):
             lines.append(note)
     fresh = [line for line in dict.fromkeys(lines) if line not in said]
-    return _figure(name=name, wide=wide, narrow=narrow, below=round(0.8 * 96 * inches) + 32, notes=fresh)
+    narrow_notes = [line for line in narrow_caption if line not in caption]  # its labels are shorter
+    below = round(0.8 * 96 * inches) + 32
+    return _figure(name=name, wide=wide, narrow=narrow, below=below, notes=fresh, narrow_notes=narrow_notes)
 
 # %% ../../nbs/show/report.ipynb #74d57e49
 section = template("""<section class="mc-evidence"><h3>{{ name }}</h3>

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result']
 
-# %% ../../nbs/show/result.ipynb #8e151de1
+# %% ../../nbs/show/result.ipynb #e9077cac
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -15,31 +15,54 @@ from matplotlib.figure import Figure
 
 from ..base.text import printable
 from .figure import Target, picture_and_text
-from .labels import short_names
+from .labels import name_key, short_names
 from .table import Column, latex_table
 
-# %% ../../nbs/show/result.ipynb #3c89c6a8
+# %% ../../nbs/show/result.ipynb #4219943b
 class Result(ABC):
     """The base of every result."""
 
     @abstractmethod
-    def to_frame(self) -> pd.DataFrame: ...
+    def to_frame(self) -> pd.DataFrame:
+        """The result's numbers in full.
+
+        Returns:
+            A pandas `DataFrame`. The result's `columns` says what each column means.
+
+        Example:
+            >>> result.to_frame().head()
+        """
 
     @abstractmethod
-    def plot(self, *, ax: Target = None, caption: bool = True) -> Figure: ...
+    def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """The result's figure, which is fit for a paper as it comes.
+
+        Returns:
+            The matplotlib `Figure` that was drawn on.
+
+        Example:
+            >>> result.plot(caption=False).savefig("result.pdf")
+        """
 
     @property
     @abstractmethod
     def notes(self) -> list[str]:
-        """The model and settings, and how to read the numbers. They caption the figure and close the text."""
+        """The model, the settings and the caveats, as lines. They caption the figure and close the printed text."""
 
     @property
     @abstractmethod
     def columns(self) -> Mapping[str, Column]:
-        """What each column of each of its tables means."""
+        """For each column of each of its tables, by name, a description whose `meaning` says what it holds."""
 
     def table(self) -> pd.DataFrame:
-        """The table that is shown to a reader: `to_frame()`, or a shorter or sorted form of it."""
+        """The table that is shown to a reader.
+
+        Returns:
+            A pandas `DataFrame`: `to_frame()`, or a shorter or sorted form of it.
+
+        Example:
+            >>> print(result.table())
+        """
         return self.to_frame()
 
     def to_latex(
@@ -51,10 +74,20 @@ class Result(ABC):
         digits: int | None = None,
         unicode: bool = False,
     ) -> str:
-        """`table()` as a booktabs `tabular`, or with a `caption` as a float; `True` captions it with `notes`.
+        """One of the result's tables as LaTeX, in the style of booktabs.
 
-        `table` is another of its tables, or some rows and columns of one. `digits` fixes the decimals. `unicode` keeps
-        characters that only XeLaTeX and LuaLaTeX print.
+        Args:
+            table: Another of its tables, or some rows and columns of one. By default, `table()`.
+            label: The label of the float, by which the paper refers to it. It needs a `caption`.
+            digits: The number of decimals. By default each column has its own.
+            unicode: Whether to keep characters that only XeLaTeX and LuaLaTeX print.
+
+        Returns:
+            A `tabular`, or with a `caption` a float. Here `caption` is the caption's text, or `True` for the result's
+            `notes`.
+
+        Example:
+            >>> print(result.to_latex(caption="Where the pairs branch.", label="tab:layers", digits=2))
         """
         frame = self.table() if table is None else table
         return latex_table(frame, self.columns, self.notes, caption, label, digits, unicode)
@@ -69,7 +102,7 @@ class Result(ABC):
         for name, cells in texts.items():
             table[name] = [short.get(cell, cell) for cell in cells]
         text = table.to_string(index=False, max_rows=40, float_format="{:.3g}".format)
-        return "\n".join([text, *map(printable, self.notes)])
+        return "\n".join([text, *name_key(printed, 80), *map(printable, self.notes)])
 
     def _repr_mimebundle_(self, **_: object) -> Any:
         return picture_and_text(self.plot(), repr(self))

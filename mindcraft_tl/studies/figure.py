@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_PANELS', 'MAX_ROWS', 'draw_survival', 'draw_differences', 'draw_group_tree']
 
-# %% ../../nbs/studies/figure.ipynb #b14820aa
+# %% ../../nbs/studies/figure.ipynb #3539fab2
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,11 +18,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from ..show.figure import Sheet, drawing, layer_axis
-from ..show.labels import axis_labels, ems, inches, points
+from ..show.labels import axis_labels, ems, inches, name_key, points
 from ..show.palette import COLOURS, ground, ink, muted, pair_style
 from ..show.prose import caption_of
 
-# %% ../../nbs/studies/figure.ipynb #69778f5a
+# %% ../../nbs/studies/figure.ipynb #117e1529
 def _share_axis(axes: Axes) -> None:
     axes.set(ylabel="pairs not yet separated", ylim=(-0.03, 1.03))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -33,6 +33,11 @@ def _group_labels(frame: pd.DataFrame, limit: int) -> list[str]:
     groups = frame.drop_duplicates("group")
     names, _ = axis_labels(list(groups["group"].astype(str)), limit)
     return [f"{name} ({pairs:,})" for name, pairs in zip(names, groups["pairs"], strict=True)]
+
+
+def _group_key(frame: pd.DataFrame, limit: int) -> list[str]:
+    """For the groups that `_group_labels` numbers."""
+    return name_key(frame["group"].astype(str).unique(), limit)
 
 
 def _survival_curve(axes: Axes, group: pd.DataFrame, style: dict[str, Any]) -> Line2D:
@@ -74,31 +79,36 @@ def _draw_panels(sheet: Sheet, groups: Sequence[pd.DataFrame], titles: Sequence[
             axes.set_xlabel("")
     return page.figure
 
-# %% ../../nbs/studies/figure.ipynb #5c08dc1a
+# %% ../../nbs/studies/figure.ipynb #c146493e
 @drawing
 def draw_survival(sheet: Sheet, frame: pd.DataFrame, notes: Sequence[str]) -> Figure:
     groups = [group for _, group in frame.groupby("group", sort=False)]
     if frame["low"].isna().any():
         notes = [*notes, "A dashed line has no interval: the true shares may be anywhere."]
     if len(groups) > len(COLOURS):
-        return _draw_panels(sheet, groups, _group_labels(frame, 32), notes)
-    page = sheet.page(5.2, 3.2, caption_of(notes))
+        return _draw_panels(sheet, groups, _group_labels(frame, 32), [*_group_key(frame, 32), *notes])
+    limit = sheet.legend_characters - 9  # the rest is for the number of pairs
+    page = sheet.page(5.2, 3.2, caption_of([*_group_key(frame, limit), *notes]))
     axes = page.axes()
     lines = [_survival_curve(axes, group, pair_style(index, 3)) for index, group in enumerate(groups)]
     layer_axis(axes, len(groups[0]))
     _share_axis(axes)
-    page.legend(lines, _group_labels(frame, sheet.characters(44, share=0.8) - 9))
+    page.legend(lines, _group_labels(frame, limit))
     return page.figure
 
-# %% ../../nbs/studies/figure.ipynb #aba2d1a5
-def _difference_labels(frame: pd.DataFrame, limit: int, narrow: bool) -> list[str]:
+# %% ../../nbs/studies/figure.ipynb #9b58a9b2
+def _difference_labels(frame: pd.DataFrame, limit: int, narrow: bool) -> tuple[list[str], list[str]]:
+    """A label for each row, and the key to any numbers in them."""
     if "group" in frame:
-        return axis_labels(list(frame["group"]), limit)[0]
-    short, width = axis_labels([*frame["a"].astype(str), *frame["b"].astype(str)], min(limit, 32))
+        return axis_labels(list(frame["group"]), limit)[0], _group_key(frame, limit)
+    names = [*frame["a"].astype(str), *frame["b"].astype(str)]
+    limit = min(limit, 32)
+    short, width = axis_labels(names, limit)
     between = "\n− " if narrow and width > 0.7 else " − "
-    return [a + between + b for a, b in zip(short[: len(frame)], short[len(frame) :], strict=True)]
+    labels = [a + between + b for a, b in zip(short[: len(frame)], short[len(frame) :], strict=True)]
+    return labels, name_key(names, limit)
 
-# %% ../../nbs/studies/figure.ipynb #aa6a9d9b
+# %% ../../nbs/studies/figure.ipynb #26d03098
 MAX_ROWS = 60
 
 
@@ -112,9 +122,10 @@ def draw_differences(
 ) -> Figure:
     """`curves` are shares by layer, drawn above on relative depth."""
     narrow = sheet.width < 0.7 * points()
-    labelled = frame.assign(label=_difference_labels(frame, sheet.characters(64), narrow))
+    labels, key = _difference_labels(frame, sheet.characters(64), narrow)
+    labelled = frame.assign(label=labels)
     shown = labelled.sort_values("p", kind="stable").head(MAX_ROWS).sort_index()
-    notes = [*notes, "A filled point has p_adjusted < 0.05."]
+    notes = [*key, *notes, "A filled point has p_adjusted < 0.05."]
     if len(frame) > MAX_ROWS:
         notes[-1] += f" These are the {MAX_ROWS} of {len(frame):,} with the smallest p."
     problems = dict.fromkeys(filter(None, shown["problem"]))
@@ -153,15 +164,16 @@ def draw_differences(
     page.needs(axes, longest, 2)
     return page.figure
 
-# %% ../../nbs/studies/figure.ipynb #210cc007
+# %% ../../nbs/studies/figure.ipynb #b307c421
 @drawing
 def draw_group_tree(sheet: Sheet, frame: pd.DataFrame, n_layers: int, notes: Sequence[str]) -> Figure:
     """`frame` is in order of layer."""
     names = _group_labels(frame, sheet.characters(44))
+    key = _group_key(frame, sheet.characters(44))
     note = "n counts the groups still on the trunk."
     if frame["problem"].ne("").any():
         note += " A hatched row has no interval: any layer is possible."
-    page = sheet.page(5.8 + max(map(inches, names)), 0.28 * len(frame) + 0.9, caption_of([*notes, note]))
+    page = sheet.page(5.8 + max(map(inches, names)), 0.28 * len(frame) + 0.9, caption_of([*key, *notes, note]))
     axes = page.axes()
     never = layer_axis(axes, n_layers, beyond="never")
     trunk, end = axes.get_xlim()

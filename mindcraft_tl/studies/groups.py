@@ -7,7 +7,7 @@ __all__ = ['STUDY', 'SURVIVAL', 'GROUP_TREE', 'DIFFERENCES', 'COMPARISON', 'MAX_
            'summarise', 'Sample', 'take_sample', 'GroupTable', 'Survival', 'survival', 'GroupTree', 'group_tree',
            'Differences', 'differences', 'match_pairs', 'by_block', 'StudyComparison', 'compare_samples']
 
-# %% ../../nbs/studies/groups.ipynb #40ce451d
+# %% ../../nbs/studies/groups.ipynb #dd5272d5
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ from scipy.stats import spearmanr
 from ..base.text import in_words, plural
 from ..evidence.statistics import layer_column, layer_of
 from ..show.figure import Sheet, Target
-from ..show.labels import short_names
+from ..show.labels import numbered, short_names, spelt_apart
 from ..show.result import Result
 from ..show.table import LAYER, Column, interval_columns
 from .figure import draw_differences, draw_group_tree, draw_survival
@@ -117,7 +117,7 @@ COMPARISON = (_GROUP | _TEST) | {
     **interval_columns("that difference", dash=_UNTESTED, decimals=3),
 }
 
-# %% ../../nbs/studies/groups.ipynb #e5766ed4
+# %% ../../nbs/studies/groups.ipynb #509238f8
 MAX_GROUPS = 200
 
 
@@ -134,8 +134,12 @@ def group_names(frame: pd.DataFrame, by: str | None) -> "pd.Series[str]":
 
 
 def quoted_names(names: Iterable[str]) -> dict[str, str]:
-    """Each group as a sentence quotes it."""
-    return {name: f"“{short}”" for name, short in short_names(names, 80).items()}
+    """Each group as a sentence quotes it. A sentence has no key, so a name that would be numbered stays whole."""
+    labels = short_names(names, 80)
+    in_full = spelt_apart(labels)
+    for name in numbered(labels):
+        labels[name] = in_full[name]
+    return {name: f"“{label}”" for name, label in labels.items()}
 
 
 def _look_alikes(names: list[str]) -> Iterator[str]:
@@ -167,7 +171,7 @@ def summarise(frame: pd.DataFrame, counted: "pd.Series[bool]", n_layers: int, by
     }
     return pd.DataFrame(columns).reset_index()
 
-# %% ../../nbs/studies/groups.ipynb #e0748c2b
+# %% ../../nbs/studies/groups.ipynb #ce24cca3
 @dataclass(frozen=True, eq=False)
 class Sample:
     """A study's pairs, each with its layer, its distance from the end, its group and its cluster."""
@@ -179,7 +183,7 @@ class Sample:
     n_layers: int
     notes: list[str]
     unusable: tuple[str, ...] = ()  # the groups that have only unusable rows
-    left_out: str = ""  # a sentence on the pairs that end in different tokens
+    left_out: str = ""  # sentences on the pairs that end in different tokens, and on groups that may be missing
 
     @cached_property
     def names(self) -> dict[str, str]:

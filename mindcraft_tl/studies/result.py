@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Study']
 
-# %% ../../nbs/studies/result.ipynb #147d60d4
+# %% ../../nbs/studies/result.ipynb #bccd6fd3
 import csv
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -65,6 +65,7 @@ from mindcraft_tl.studies.text import (
     omissions,
     pair_notes,
     study_methods,
+    unknown_groups_note,
 )
 from ..trees.effects import Scoring, change_method
 from ..trees.method import Method
@@ -91,21 +92,39 @@ def _spreadsheet_csv(frame: pd.DataFrame) -> bytes:
 def _plain_rows(frame: pd.DataFrame) -> list[Any]:
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
-# %% ../../nbs/studies/result.ipynb #86dd6a89
+# %% ../../nbs/studies/result.ipynb #14871ffa
 @dataclass(frozen=True, eq=False, repr=False)
 class Study(Result):
-    """The branching layer of every pair in a data set. Made by `study` or `Study.load`."""
+    """The branching layer of every pair in a data set. Made by `study` or `Study.load`.
 
-    skipped: pd.DataFrame  # the unusable rows: file, row, id, group, text, reason
-    rows_left: int  # of the input, in a study that has not finished
-    unusable_groups: tuple[str, ...]  # those with unusable rows and no pair
+    Attributes:
+        skipped: The unusable rows, with their `file`, `row`, `id`, `group`, `text` and `reason`.
+        rows_left: How many rows of the input are still to run, in a study that has not finished.
+        unusable_groups: The groups that have unusable rows and no pair. A study from `select` names none.
+        scoring: The `Method`, with the τ in force.
+    """
+
+    skipped: pd.DataFrame
+    rows_left: int
+    unusable_groups: tuple[str, ...]
     _manifest: Manifest
-    scoring: Method  # with the τ in force
+    scoring: Method
     _pairs: pa.Table
     _selected_from: int | None = None
 
     @classmethod
     def load(cls, folder: PathLike) -> Self:
+        """Open a study, finished or not, with no model.
+
+        Args:
+            folder: The folder that `mc.study` was given as `out`.
+
+        Returns:
+            The `Study` of all the rows that have been run.
+
+        Example:
+            >>> study = mc.Study.load("agreement")
+        """
         source = StudyFolder(Path(folder).expanduser())
         manifest = source.manifest() if source.record_path.is_file() else None
         if not manifest:
@@ -121,30 +140,48 @@ class Study(Result):
 
     @property
     def method(self) -> str:
+        """The name of the method in force."""
         return self.scoring.name
 
     @property
     def k(self) -> int | None:
+        """The components that the paper's method keeps; `None` for a method that has none."""
         return self._manifest.request.scoring.k
 
     @property
     def tau(self) -> float:
+        """The threshold in force."""
         return self.scoring.tau
 
     @property
     def n_layers(self) -> int:
+        """The number of the model's layers."""
         return self._manifest.n_layers
 
     @property
     def run(self) -> Run:
+        """How the prompts were run. `run.hooked` says whether there were hooks, and `run.options` has the settings."""
         return self._manifest.run
 
     @property
     def provenance(self) -> Provenance:
+        """The record of the model that was measured."""
         return self._manifest.provenance
 
     def rescore(self, *, tau: float | None | EllipsisType = ..., method: str | Method | None = None) -> Self:
-        """With no model run, and no change to the folder. Another method brings its own τ."""
+        """The same study under other settings, with no model run and no change to the folder.
+
+        Args:
+            tau: The new threshold. `None` is the method's own. Left out, it stays, unless another method brings its
+                own.
+            method: Another method whose scores were kept. A run of "paper", "raw" or "stable" keeps all three.
+
+        Returns:
+            A new `Study`. Its `k` cannot change, because the folder holds no activations.
+
+        Example:
+            >>> study.rescore(method="stable", tau=0.95).summary()
+        """
         new = change_method(self.scoring, None, tau, method, self.k)
         recorded = recorded_methods(self.scoring, self.k)
         available = [replace(Scoring.of(kept, self.k), tau=new.tau) for kept in recorded]
@@ -166,6 +203,7 @@ class Study(Result):
 
     @property
     def scores(self) -> Float[Tensor, "pair layer"]:
+        """The score of each pair at each layer, `[pair, layer]`, in the order of `to_frame()`."""
         flat = self._pairs[self._score_column(self.scoring)].combine_chunks().flatten()
         return torch.tensor(flat.to_numpy(zero_copy_only=False), device="cpu").reshape(len(self._pairs), self.n_layers)
 
@@ -200,17 +238,36 @@ class Study(Result):
         return self._frame["answer"].count() if self.scoring.takes_answers else 0
 
     def to_frame(self) -> pd.DataFrame:
-        """The folder's table, with `branch_layer` under the present settings: `<NA>` for an inseparable pair."""
+        """The folder's table, with a row for each measured pair.
+
+        Returns:
+            A `DataFrame` with the texts, the input's own columns and the scores. Its `branch_layer` is under the
+            settings in force, and is `<NA>` for an inseparable pair.
+
+        Example:
+            >>> study.to_frame()[["text", "counterfactual", "branch_layer"]]
+        """
         scores = self._pairs.select(self._score_columns).to_pandas()
         return self._frame.join(scores).reindex(columns=self._pairs.column_names)
 
     def select(self, rows: Any) -> Self:
-        """Some of the pairs: a mask over `to_frame()`, or a function from that frame to a mask."""
+        """A study of some of the pairs.
+
+        Args:
+            rows: `True` or `False` for each row of `to_frame()`, or a function from that frame to such a mask.
+
+        Returns:
+            A new `Study`, whose notes say how many pairs it was selected from. The folder stays as it is.
+
+        Example:
+            >>> study.select(lambda frame: frame.distance_from_end > 2).summary()
+        """
         mask = pd.Series(rows(self.to_frame()) if callable(rows) else rows)
         if len(mask) != len(self._pairs) or not pd.api.types.is_bool_dtype(mask):
             raise ValueError(f"select takes True or False for each of the {len(self._pairs):,} pairs.")
         selected = self._pairs.filter(mask.fillna(False).to_numpy(bool))
-        return replace(self, _pairs=selected, _selected_from=self._selected_from or len(self._pairs))
+        selected_from = self._selected_from or len(self._pairs)
+        return replace(self, _pairs=selected, _selected_from=selected_from, unusable_groups=())
 
     # Its statistics
 
@@ -221,32 +278,110 @@ class Study(Result):
     def _sample(self, by: str | None, cluster: str | None) -> Sample:
         if self._all_left_out:
             raise ValueError(self._left_out_note)
-        sample = take_sample(self._frame[self._counted], self.n_layers, by, cluster, self.notes)
-        return replace(sample, unusable=self.unusable_groups if by == "group" else (), left_out=self._left_out_note)
+        sample = take_sample(self._frame[self._counted], self.n_layers, by, cluster, self._notes_by(by))
+        return replace(sample, unusable=self.unusable_groups if by == "group" else (), left_out=self._left_out(by))
+
+    def _left_out(self, by: str | None) -> str:
+        """Sentences on what the groups of `by` lack, apart from `unusable_groups`."""
+        sentences = [left_out_note(self._frame, self._counted, by)]
+        of_the_input = by in self._manifest.carried_names.values()
+        if of_the_input and len(self.skipped) and not self._selected_from:
+            sentences.append(unknown_groups_note(str(by), len(self.skipped)))
+        return " ".join(filter(None, sentences))
 
     def summary(self, by: str | None = "group") -> pd.DataFrame:
-        """A row for each group. `median_layer` is `<NA>` where fewer than half of its pairs separate.
+        """How many pairs of each group separate, and at which layer.
 
-        Under a cosine, pairs whose ends differ count only in `pairs` and `ends_differ`.
+        Under a cosine, pairs whose texts end in different tokens count only in `pairs` and `ends_differ`.
+
+        Args:
+            by: The column whose values are the groups. `None` pools all pairs.
+
+        Returns:
+            A `DataFrame` with a row for each `group`: its `pairs`, `separated`, `share_separated`, `median_layer`,
+            `median_distance` and `ends_differ`. The median layer is `<NA>` where fewer than half of the pairs separate.
+
+        Example:
+            >>> study.summary(by=None)
         """
         return summarise(self._frame, self._counted, self.n_layers, by)
 
     def survival(self, by: str | None = "group", *, cluster: str | None = None, seed: int = 0) -> Survival:
-        """The share of each group that is still unseparated, by layer. `by` and `cluster` name columns."""
+        """The share of each group that is still unseparated, by layer.
+
+        Args:
+            by: The column whose values are the groups, of which there may be 200. `None` pools all pairs.
+            cluster: A column that is the same for pairs that are not independent. By default it is the study's
+                `cluster`, and pairs that have none are clustered by their text.
+            seed: It changes nothing, since nothing here is random.
+
+        Returns:
+            A result that draws the curves. Its `to_frame()` has `unseparated` for each `group` and `layer`, with a 95 %
+            interval from `low` to `high`.
+
+        Example:
+            >>> study.survival().plot()
+        """
         return survival(self._sample(by, cluster))
 
     def differences(self, by: str = "group", *, against: Any = None, cluster: str | None = None) -> Differences:
-        """How much earlier one group separates than another, at the same distance from the end."""
+        """How much earlier one group separates than another, at the same distance from the end.
+
+        Args:
+            by: The column whose values are the groups, of which there may be 200.
+            against: The one group that each of the others is compared with. By default every two are compared.
+            cluster: A column that is the same for pairs that are not independent. By default it is the study's
+                `cluster`, and pairs that have none are clustered by their text.
+
+        Returns:
+            A result with a row for each two groups, `a` and `b`. Its `difference` in mean layer is negative where `a`
+            is earlier, and `low`, `high` and `p_adjusted` allow for all the tests. `a_earlier` is the chance that a
+            pair of `a` separates first, `compared` counts the pairs used, and `problem` says why a row has no test.
+
+        Example:
+            >>> study.differences().table()
+        """
         return differences(self._sample(by, cluster), against)
 
     def tree(
         self, by: str | None = "group", *, share: float = 0.5, cluster: str | None = None, seed: int = 0
     ) -> GroupTree:
-        """Each group branches at the layer by which `share` of its pairs have separated."""
+        """A tree in which each group branches once a share of its pairs have separated.
+
+        Args:
+            by: The column whose values are the groups, of which there may be 200. `None` pools all pairs.
+            share: That share, above 0 and at most 1. The default gives the median layer.
+            cluster: A column that is the same for pairs that are not independent. By default it is the study's
+                `cluster`, and pairs that have none are clustered by their text.
+            seed: It changes nothing, since nothing here is random.
+
+        Returns:
+            A result that draws the tree. Its `branch_layers` has each group's layer, or `None` if the share is never
+            reached, and its `to_frame()` adds 95 % intervals.
+
+        Example:
+            >>> study.tree(share=0.75).branch_layers
+        """
         return group_tree(self._sample(by, cluster), share)
 
     def compare(self, other: "Study", by: str | None = "group", *, cluster: str | None = None) -> StudyComparison:
-        """This study, a, against one of the same pairs on another model or checkpoint, b."""
+        """This study, a, against another of the same pairs, b, pair by pair.
+
+        Args:
+            other: A `Study` on another model or checkpoint, or under other settings. Only the pairs that both studies
+                have are used.
+            by: The column whose values are the groups, of which there may be 200. `None` pools all pairs.
+            cluster: A column that is the same for pairs that are not independent. By default it is the study's
+                `cluster`, and pairs that have none are clustered by their text.
+
+        Returns:
+            A result with a row for all pairs and one for each group. Its `difference` in relative depth is negative
+            where a is earlier, and has `low`, `high` and `p_adjusted`. The shares of pairs that separate are
+            `share_separated_a` and `share_separated_b`, also called `separated_a` and `separated_b`.
+
+        Example:
+            >>> study.compare(study.rescore(method="raw")).table()
+        """
         if not isinstance(other, Study):
             raise TypeError(f"compare takes a Study, not {type(other).__name__}. Open a folder with Study.load.")
         return _compare(self, other, by, cluster)
@@ -254,19 +389,53 @@ class Study(Result):
     # Its words, figure and files
 
     def finding(self, by: str | None = "group", *, cluster: str | None = None, seed: int = 0) -> Prose:
-        """A few sentences: which groups separate earlier, by how much, and what cannot be told."""
+        """Which groups separate earlier, by how much, and what cannot be told.
+
+        Args:
+            by: The column whose values are the groups, of which there may be 200. `None` pools all pairs. So does the
+                default, if it has more.
+            cluster: A column that is the same for pairs that are not independent. By default it is the study's
+                `cluster`, and pairs that have none are clustered by their text.
+            seed: It changes nothing, since nothing here is random.
+
+        Returns:
+            A paragraph, as a string, whose numbers are those of `tree()` and `differences()`.
+
+        Example:
+            >>> print(study.finding())
+        """
         if self._all_left_out:
             return Prose(self._left_out_note)
         return finding(self._sample(self._by(by), cluster))
 
     def methods(self, by: str | None = "group", *, cluster: str | None = None) -> Methods:
-        """A paragraph for a methods section, with BibTeX. `by` and `cluster` are those that your statistics use."""
+        """A paragraph for a methods section. Give it the arguments that your statistics use.
+
+        Args:
+            by: The column whose values are the groups, of which there may be 200. `None` pools all pairs. So does the
+                default, if it has more.
+            cluster: A column that is the same for pairs that are not independent. By default it is the study's
+                `cluster`, and pairs that have none are clustered by their text.
+
+        Returns:
+            The text, with its `paragraph` and its `bibtex`.
+
+        Example:
+            >>> print(study.methods())
+        """
         sample = self._sample(self._by(by), cluster)
         omitted = omissions(self._selected_from, (~self._counted).sum(), len(self.skipped), self.rows_left)
         return study_methods(self._manifest, self.scoring, sample, self._answered, omitted)
 
     @cached_property
     def _notes(self) -> list[str]:
+        return self._write_notes("group")
+
+    def _notes_by(self, by: str | None) -> list[str]:
+        """The notes under statistics whose groups are those of `by`."""
+        return self.notes if by in ("group", None) else self._write_notes(by)
+
+    def _write_notes(self, by: str | None) -> list[str]:
         size = plural(len(self._pairs), "pair")
         if self._selected_from:
             size += f" selected from {self._selected_from:,}"
@@ -274,27 +443,44 @@ class Study(Result):
         if self.scoring.takes_answers:
             notes.append(metric_note(self._answered, len(self._pairs)))
         quoted = quoted_names([*self._frame["group"].unique()[:MAX_GROUPS], *self.unusable_groups])
-        lost = [quoted[name] for name in self.unusable_groups]
+        lost = [quoted[name] for name in self.unusable_groups] if by == "group" else []
         notes += input_notes(self._manifest.request.input, self.rows_left, len(self.skipped), lost)
         # In an older folder, a column that has the name of one of the method's may be the user's own.
         frame = self._frame[["text", "counterfactual", "group", "ends_differ", "branch_layer", *self._dtypes]]
-        return notes + pair_notes(frame, self._counted, self.scoring, self.provenance.dtype)
+        return notes + pair_notes(frame, self._counted, self.scoring, self.provenance.dtype, self._left_out(by))
 
     @property
     def notes(self) -> list[str]:
+        """The model, the settings, and what was left out or is in doubt, as lines."""
         return list(self._notes)
 
     @property
     def columns(self) -> Mapping[str, Column]:
+        """What each column of `to_frame()`, `summary()` and `skipped` means, by name."""
         carried = dict.fromkeys(self._pairs.column_names, Column("a column of the input", dash="it is empty there"))
         scores = dict.fromkeys(self._score_columns, Column("the score at each layer"))
         return carried | scores | STUDY | self.scoring.columns(self.provenance.dtype)
 
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+        """The figure of `survival()`: the share of each group that is still unseparated, by layer.
+
+        Returns:
+            The matplotlib `Figure` that was drawn on.
+
+        Example:
+            >>> study.plot().savefig("study.pdf")
+        """
         return self.survival(self._by()).plot(ax=ax, caption=caption)
 
     def to_dict(self) -> dict[str, Any]:
-        """The summary and settings as plain data, ready for `json.dumps`."""
+        """The summary and the settings as plain data.
+
+        Returns:
+            A dict that is ready for `json.dumps`. It has the groups and the unusable rows, but not the pairs.
+
+        Example:
+            >>> study.to_dict()["groups"]
+        """
         return {
             "pairs": len(self._pairs),
             "unusable": len(self.skipped),
@@ -308,18 +494,47 @@ class Study(Result):
         }
 
     def to_csv(self, path: PathLike) -> None:
-        """The pairs, with a column for each layer's score, for a spreadsheet."""
+        """Write the pairs for a spreadsheet, with a column for each layer's score.
+
+        A text that a spreadsheet would run as a formula gets an apostrophe in front.
+
+        Args:
+            path: The CSV file to write.
+
+        Example:
+            >>> study.to_csv("pairs.csv")
+        """
         scores = pd.DataFrame(self.scores.numpy()).add_prefix(f"scores_{self.method}_")
         write_atomically(path, _spreadsheet_csv(self._frame.join(scores, lsuffix="_input")))
 
     def report(self, path: PathLike, others: "Study | Iterable[Study]" = (), *, by: str = "group") -> Path:
-        """Write one self-contained HTML file, with a comparison to each of `others`."""
+        """Write the finding, the statistics, the unusable rows and the methods as one HTML file that needs no other.
+
+        Args:
+            path: The file to write.
+            others: A study of the same pairs, or several, each of which is compared with this one.
+            by: The column whose values are the groups. If the default has more than 200, all pairs are pooled.
+
+        Returns:
+            The path of the file.
+
+        Example:
+            >>> study.report("study.html")
+        """
         target = check_destination(path)
         page = _report(self, [others] if isinstance(others, Study) else others, self._by(by))
         write_atomically(target, page.encode())
         return target
 
     def table(self) -> pd.DataFrame:
+        """The table that is shown to a reader.
+
+        Returns:
+            The `DataFrame` of `summary()`.
+
+        Example:
+            >>> print(study.table())
+        """
         return self.summary()
 
     def __repr__(self) -> str:
@@ -329,13 +544,13 @@ class Study(Result):
     def _repr_mimebundle_(self, **_: object) -> Any:
         return super()._repr_mimebundle_() if self._counted.any() else {"text/plain": repr(self)}
 
-# %% ../../nbs/studies/result.ipynb #d6cd923f
+# %% ../../nbs/studies/result.ipynb #56400631
 def _compare(a: Study, b: Study, by: str | None, cluster: str | None) -> StudyComparison:
     notes = []
     for name, study in (("a", a), ("b", b)):
         if study._all_left_out:
             raise ValueError(study._left_out_note)
-        settings, *caveats = study.notes
+        settings, *caveats = study._notes_by(by if study is a else None)
         notes.append(f"{name}: {settings}. {' '.join(caveats)}")
     rows_a, rows_b = match_pairs(a._frame, b._frame)
     counted = a._counted.to_numpy()[rows_a] & b._counted.to_numpy()[rows_b]
@@ -355,7 +570,7 @@ def _compare(a: Study, b: Study, by: str | None, cluster: str | None) -> StudyCo
 
 
 def _statistics(study: Study, others: Iterable[Study], by: str | None, n_groups: int) -> list[Markup]:
-    said = study.notes
+    said = study._notes_by(by)
     parts = [result_markup(study.tree(by), said, "When each group branches", "The earliest group is first.")]
     if by and n_groups > 1:
         order = "The smallest p-value is first, and untested rows are last."
@@ -369,7 +584,7 @@ def _statistics(study: Study, others: Iterable[Study], by: str | None, n_groups:
 def _report(study: Study, others: Iterable[Study], by: str | None) -> str:
     summary = study.summary(by)
     finding = str(study.finding(by)) if len(summary) else "No pair has been measured."
-    notes = element("div", notes_markup(notes=study.notes), id="notes")
+    notes = element("div", notes_markup(notes=study._notes_by(by)), id="notes")
     sections = {"Finding": [element("p", finding, id="finding"), notes]}
     methods = None
     if study._counted.any():

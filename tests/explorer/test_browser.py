@@ -392,6 +392,22 @@ def test_awkward_text_stays_text_and_fits_the_window(lab, llama):
     assert explorer.evaluate("each => each.scrollWidth <= each.clientWidth && each.getBoundingClientRect().right < 900")
 
 
+def test_a_right_to_left_word_stays_left_of_its_replacement(lab):
+    explorer = lab.explore("mc.explore(model, 'A חם soup so', 'חם/קר soup/بارد')")
+    explorer.locator(".mc-branch", has_text="חם").click()
+    place = """(label, letter) => {
+        const texts = document.createTreeWalker(label, NodeFilter.SHOW_TEXT);
+        while (!texts.nextNode().data.includes(letter));
+        const [range, at] = [new Range(), texts.currentNode.data.indexOf(letter)];
+        range.setStart(texts.currentNode, at);
+        range.setEnd(texts.currentNode, at + 1);
+        return range.getBoundingClientRect().x;
+    }"""
+    for kind in (".mc-shares .mc-swapped", ".mc-chip", ".mc-pair"):
+        label = explorer.locator(kind, has_text="חם")
+        assert label.evaluate(place, "ם") < label.evaluate(place, "ח") < label.evaluate(place, "ר"), kind
+
+
 def test_clicking_a_split_of_a_hierarchy(lab):
     found, hostile = everyday(), "<img src=x onerror=alert(1)>"
     replace(found, words=(hostile, *found.words[1:])).save(lab.folder / "words.mchier")

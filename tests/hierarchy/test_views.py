@@ -141,6 +141,14 @@ def test_the_report_keeps_words_as_text(tmp_path):
     assert "Coarse before fine" in page and "Ward&#39;s linkage" in page
 
 
+def test_the_report_counts_the_splits_that_it_lists(tmp_path):
+    everyday().report(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    listed = page.count('data-label="split"')
+    assert set(re.findall(r"(?:the|its) (\d+) splits", page)) == {str(listed)}
+    assert f"The first {page.count('<h4>Split ')} of the {listed} splits follow up close" in page
+
+
 def test_only_the_pages_load_the_widget_library():
     code = "import sys, mindcraft_tl as mc; mc.concept_hierarchy; sys.exit('anywidget' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

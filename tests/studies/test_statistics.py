@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import replace
-from html import escape
+from html import escape, unescape
 from itertools import pairwise
 
 import numpy as np
@@ -12,6 +12,9 @@ import pytest
 import simulated
 import statsmodels.formula.api as smf
 from explained import assert_explained
+from matplotlib import rc_context
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
@@ -19,6 +22,7 @@ import mindcraft_tl as mc
 from mindcraft_tl.studies.groups import compare_samples, differences, group_tree, survival, take_sample
 from mindcraft_tl.studies.statistics import Estimate, family
 from mindcraft_tl.studies.text import finding
+from tests.show.test_labels import DESIGN, ORDERS
 from tests.studies.test_runs import llama, table  # noqa: F401
 
 
@@ -249,6 +253,50 @@ def test_a_group_with_no_usable_row_is_named(llama, tmp_path):  # noqa: F811
         assert "No row of “verbs” could be used" in shown
     with pytest.raises(ValueError, match="No row of the group 'verbs'"):
         study.differences(against="verbs")
+
+
+def test_what_is_missing_follows_the_grouping_and_the_selection(llama, tmp_path):  # noqa: F811
+    lost = table(2).assign(word="absent", group="verbs", condition="passive")
+    rows = pd.concat([table(8).assign(condition=["active", "cleft"] * 4), lost])
+    study = mc.study(llama, rows, tmp_path / "out")
+    page = study.report(tmp_path / "a.html", by="condition").read_text()
+    for shown in (study.finding("condition"), repr(study.tree("condition")), unescape(page)):
+        assert "The 'condition' of 2 unusable rows was not kept" in shown and "“verbs”" not in shown
+    advised = mc.study(llama, rows, tmp_path / "again", columns={"group": "condition"})
+    assert "No row of “passive” could be used" in advised.finding()
+
+    chosen = study.select(lambda frame: frame.group == "a")
+    for by in ("group", "condition"):
+        assert "is missing" not in chosen.report(tmp_path / "b.html", by=by).read_text() + repr(chosen)
+
+
+@pytest.mark.parametrize("size", [6, 25])
+def test_numbered_groups_have_a_key_in_every_figure(rng, size):
+    names = DESIGN[:size] if size > 6 else ORDERS
+    sample = replace(simulated.draw(rng, [(12, 5)] * size), groups=np.repeat(np.array(names, object), 12))
+    seen = set()
+    for result in (group_tree(sample, 0.5), differences(sample, names[0]), survival(sample)):
+        with rc_context({"figure.figsize": (2.6, 3)}):
+            figure = result.plot()
+        texts = " ".join(text.get_text() for text in figure.findobj(Text))
+        for number in re.findall(r"#(\d+)", texts):
+            assert f"#{number} is “{sorted(names)[int(number) - 1]}”." in figure.caption
+            seen.add(number)
+    assert seen
+
+
+@pytest.mark.parametrize("second", ["קר", "بارد", "cold"])
+def test_right_to_left_groups_stay_on_their_own_sides(rng, second):
+    """In the drawn label "a − b", the sign is the only long thin stroke. A long a must push it to the right."""
+    sample = replace(simulated.draw(rng, [(12, 5)] * 2), groups=np.repeat(np.array(["ש" * 16, second], object), 12))
+    figure = differences(sample, None).plot(caption=False)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    left, bottom, right, top = figure.axes[0].get_yticklabels()[0].get_window_extent().extents.astype(int)
+    ink = np.asarray(canvas.buffer_rgba())[::-1, :, 0][bottom:top, left:right] < 160
+    thin = np.isin(ink.sum(0), (1, 2, 3))
+    strokes = np.convolve(thin, np.ones(11), "same") == 11
+    assert np.flatnonzero(strokes).min() > 0.6 * len(strokes)
 
 
 def test_pairs_that_end_differently_are_left_out_of_a_cosines_estimates(tiny_folder, tmp_path):
