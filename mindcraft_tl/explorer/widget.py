@@ -19,6 +19,7 @@ import traitlets
 from IPython.display import display, update_display
 
 from ..base.conversations import Prompt, PromptLike, check_prompt
+from ..base.docstrings import explained
 from ..base.progress import reporting
 from ..base.records import Bos, Chat
 from ..base.storage import PathLike
@@ -201,6 +202,7 @@ def _under_method(bench: Workbench, tree: ConceptTree, method: Method, k: int | 
     return bench.tree(tree, tree.text, dict(zip(tree.swaps, tree.answers, strict=True)), method)
 
 
+@explained
 def explore(
     model: Model | ConceptTree | PathLike,
     text: PromptLike | ConceptTree | None = None,

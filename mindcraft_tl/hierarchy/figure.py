@@ -260,6 +260,7 @@ class _HierarchyFigure:
         height = max(1.22 * self.layout.height * inches_per_em, 0.9) + 0.75
         page = self.sheet.page(width, height, "\n".join([*self.asides.notes, self._key(), *self.hierarchy.notes]))
         axes = page.axes()
+        page.key(self.top.words, self.sheet.characters(30, share=0.3))
         self._draw_axis(axes)
         for split in self.drawn:
             self._draw_split(axes, split)

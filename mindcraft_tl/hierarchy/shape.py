@@ -492,7 +492,9 @@ def draw_map(
     axes.margins(0.14 if len(words) <= 60 else 0.07)
     axes.grid(False)
 
-    short = short_names(words, sheet.characters(24, share=0.25))
+    limit = sheet.characters(24, share=0.25)
+    short = short_names(words, limit)
+    page.key(words, limit)
     size = points() * (0.85 if len(words) <= 30 and sheet.width > 4 else 0.68)
     names = []
     for number in _farthest_first(coordinates):

@@ -192,11 +192,15 @@ class Page:
     def heading(self, paragraphs: Sequence[Paragraph]) -> None:
         self._fitter.add_heading(Block(paragraphs, points(), ink(), spacing=1.5))
 
+    def key(self, names: Iterable[str], limit: int) -> None:
+        """Spell out in the caption those of `names` that are drawn with a number at this `limit`."""
+        self._notes += [line for line in name_key(names, limit) if line not in self._notes]
+
     def legend(self, handles: Sequence[Artist], labels: Sequence[str]) -> None:
         if len(labels) > MAX_NAMED:
             self._notes.append(f"The legend names the first {MAX_NAMED} of {len(labels):,}.")
         names, _ = axis_labels(labels[:MAX_NAMED], self._sheet.legend_characters)
-        self._notes += name_key(labels[:MAX_NAMED], self._sheet.legend_characters)
+        self.key(labels[:MAX_NAMED], self._sheet.legend_characters)
         for handle, name in zip(handles, names, strict=False):
             handle.set_label(name.replace("$", r"\$"))  # for a legend of the user's own
         legend = self._fitter.legend = FittedLegend(self._fitter.panels[0], handles[:MAX_NAMED], names)

@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..base.docstrings import explained
 from ..base.text import printable
 from .figure import Target, picture_and_text
 from .labels import name_key, short_names
@@ -34,6 +35,7 @@ class Result(ABC):
         """
 
     @abstractmethod
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
         """The result's figure, which is fit for a paper as it comes.
 
@@ -78,13 +80,13 @@ class Result(ABC):
 
         Args:
             table: Another of its tables, or some rows and columns of one. By default, `table()`.
+            caption: The caption's text, or `True` for the result's `notes`. With one, the table is a float.
             label: The label of the float, by which the paper refers to it. It needs a `caption`.
             digits: The number of decimals. By default each column has its own.
             unicode: Whether to keep characters that only XeLaTeX and LuaLaTeX print.
 
         Returns:
-            A `tabular`, or with a `caption` a float. Here `caption` is the caption's text, or `True` for the result's
-            `notes`.
+            A `tabular`, or with a `caption` a float.
 
         Example:
             >>> print(result.to_latex(caption="Where the pairs branch.", label="tab:layers", digits=2))

@@ -71,6 +71,8 @@ class Spool:
 def fingerprint(item: Item, problem: bool | str) -> bytes:
     """What the input's checksum covers. A change here keeps every unfinished study from resuming."""
     fields = {name: value for name, value in vars(item).items() if name not in ANSWER_ROLES}
+    if problem:
+        fields["carried"] = {}
     return json.dumps(fields | {"file": "", "problem": problem}, sort_keys=True).encode()
 
 
@@ -111,10 +113,10 @@ def spooled(source: Any, reader: Reader) -> Iterator[Spool]:
             files[item.file] = None
             if not item.problem:
                 prompt_types.add(type(prompts_of(item.fields)[0]))
+                for name, value in item.carried.items():
+                    column_types[name] = _column_type(value, column_types.get(name))
             elif not first_problem:
                 first_problem = f" Row {item.row} of {item.file}: {item.problem}"
-            for name, value in item.carried.items():
-                column_types[name] = _column_type(value, column_types.get(name))
         if not prompt_types:
             raise ValueError(f"None of the input's {rows:,} rows gives a pair.{first_problem}")
         if Conversation in prompt_types:  # suggested counterfactuals are not there yet
@@ -140,7 +142,7 @@ COLUMNS = {
     **dict.fromkeys(("text", "counterfactual", "word", "replacement", "cluster"), pa.string()),
 }
 SKIPPED = pa.schema(
-    {"file": pa.string(), "row": pa.int64(), **dict.fromkeys(("id", "group", "text", "reason"), pa.string())}
+    {"file": pa.string(), "row": pa.int64(), **dict.fromkeys(("id", "group", "text", "reason", "cells"), pa.string())}
 )
 
 

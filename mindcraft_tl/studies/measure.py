@@ -187,7 +187,8 @@ class Measurer:
         pairs = to_parquet(self.rows(usable), schema.with_metadata(schema.metadata | mark))
         skipped = []
         for item in unusable:
-            skipped.append(vars(item) | {"group": item.group or None, "text": item.text[:200], "reason": item.problem})
+            row = vars(item) | {"group": item.group or None, "text": item.text[:200], "reason": item.problem}
+            skipped.append(row | {"cells": json.dumps(item.carried) if item.carried else None})
         return pairs, to_parquet(skipped, SKIPPED) if skipped else b""
 
     def finished_rows(self, part: pa.Table) -> list[dict[str, Any]]:

@@ -335,7 +335,7 @@ class Reader:
         return with_ending(text, other, options.ending)
 
     def unusable(self, record: TableRow, problem: str) -> Item:
-        """What is kept of a row that gives no pair. It has its group, so that a group with no pair is still known."""
+        """What is kept of a row that gives no pair. It has its cells, so that a group with no pair is still known."""
         cells = Cells(record.cells)
         shown = {"text": "", "id": ""}
         for role in shown:
@@ -343,13 +343,17 @@ class Reader:
             if columns:
                 shown[role] = _encodable(printable(as_text(cells.all[columns[0]])[:1000], 200))
         group = ""
+        written = {}
         if not record.problem:  # or its cells may have slipped, and none can be trusted to be the group
             row_format = self.row_format(record.cells)[1]
             with suppress(ValueError):
                 group = self._label(cells, "group", row_format.group(cells) if row_format else "")
+            written = {_encodable(name): _encodable(as_text(value)[:1000]) for name, value in cells.all.items()}
         cause, mark, note = problem.partition(f" {INVISIBLE}")
         problem = printable(cause, 400) + printable(mark + note, 400)
-        return Item(shown["text"], id=shown["id"], group=_encodable(group), problem=_encodable(problem))
+        return Item(
+            shown["text"], id=shown["id"], group=_encodable(group), carried=written, problem=_encodable(problem)
+        )
 
 # %% ../../nbs/studies/read.ipynb #a3e878c9
 def _table_reader(file: str, first: Sequence[TableRow], names: Sequence[str], reader: Reader) -> Reader:

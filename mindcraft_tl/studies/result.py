@@ -7,6 +7,7 @@ __all__ = ['Study']
 
 # %% ../../nbs/studies/result.ipynb #bccd6fd3
 import csv
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -22,8 +23,10 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from ..base.docstrings import explained
 from ..base.records import Provenance, Run
 from ..base.storage import PathLike, check_destination, write_atomically
+from ..base.tables import key_of
 from ..base.text import in_words, plural
 from ..evidence.statistics import layer_column
 from ..show.figure import Target
@@ -102,6 +105,13 @@ class Study(Result):
         rows_left: How many rows of the input are still to run, in a study that has not finished.
         unusable_groups: The groups that have unusable rows and no pair. A study from `select` names none.
         scoring: The `Method`, with the τ in force.
+        scores: The score of each pair at each layer, as `[pair, layer]`, in the order of `to_frame()`.
+        method: The name of the method in force.
+        k: How many components the paper's method keeps, or `None` for a method that has none.
+        tau: The threshold in force.
+        n_layers: How many layers the model has.
+        run: The `Run`, which says how the prompts were put through the model.
+        provenance: The model's name, precision and fingerprints.
     """
 
     skipped: pd.DataFrame
@@ -110,6 +120,7 @@ class Study(Result):
     _manifest: Manifest
     scoring: Method
     _pairs: pa.Table
+    _skipped_cells: tuple[str | None, ...]  # of each unusable row, as JSON, if they were kept
     _selected_from: int | None = None
 
     @classmethod
@@ -134,7 +145,9 @@ class Study(Result):
         rows_left = manifest.request.input.rows - sum(map(manifest.rows_in, chunks))
         measured = set(pairs["group"].unique().to_pylist())
         lost = tuple(name for name in skipped["group"].unique().to_pylist() if name and name not in measured)
-        return cls(skipped.to_pandas(), rows_left, lost, manifest, manifest.request.scoring.restore(), pairs)
+        cells = tuple(skipped["cells"].to_pylist())
+        method = manifest.request.scoring.restore()
+        return cls(skipped.drop_columns("cells").to_pandas(), rows_left, lost, manifest, method, pairs, cells)
 
     # Its settings
 
@@ -279,14 +292,35 @@ class Study(Result):
         if self._all_left_out:
             raise ValueError(self._left_out_note)
         sample = take_sample(self._frame[self._counted], self.n_layers, by, cluster, self._notes_by(by))
-        return replace(sample, unusable=self.unusable_groups if by == "group" else (), left_out=self._left_out(by))
+        return replace(sample, unusable=self._lost_groups(by), left_out=self._left_out(by))
+
+    def _lost_groups(self, by: str | None) -> tuple[str, ...]:
+        """The values of the column `by` that only unusable rows have."""
+        if by == "group":
+            return self.unusable_groups
+        in_the_input = [name for name, stored in self._manifest.carried_names.items() if stored == by]
+        if not in_the_input or self._selected_from:
+            return ()
+        values = []
+        for cells in map(json.loads, filter(None, self._skipped_cells)):
+            values += [value for name, value in cells.items() if key_of(name) == key_of(in_the_input[0])]
+        written = pd.Series([str(value).strip() for value in values if value not in (None, "")], dtype=str)
+        measured = self._frame[by].dropna()
+        if pd.api.types.is_bool_dtype(measured):
+            is_known = written.str.capitalize().isin(measured.astype(str))
+        elif pd.api.types.is_numeric_dtype(measured):
+            is_known = pd.to_numeric(written, errors="coerce").isin(measured)
+        else:
+            is_known = written.isin(measured.astype(str).str.strip())
+        return tuple(written[~is_known & (written != "")].unique())
 
     def _left_out(self, by: str | None) -> str:
-        """Sentences on what the groups of `by` lack, apart from `unusable_groups`."""
+        """Sentences on what the groups of `by` lack, apart from those that are lost whole."""
         sentences = [left_out_note(self._frame, self._counted, by)]
         of_the_input = by in self._manifest.carried_names.values()
-        if of_the_input and len(self.skipped) and not self._selected_from:
-            sentences.append(unknown_groups_note(str(by), len(self.skipped)))
+        unknown = self._skipped_cells.count(None)
+        if of_the_input and unknown and not self._selected_from:
+            sentences.append(unknown_groups_note(str(by), unknown))
         return " ".join(filter(None, sentences))
 
     def summary(self, by: str | None = "group") -> pd.DataFrame:
@@ -442,8 +476,9 @@ class Study(Result):
         notes = [f"{describe(self.provenance, self.run)} · {self.scoring} · {size}", self.scoring.meaning]
         if self.scoring.takes_answers:
             notes.append(metric_note(self._answered, len(self._pairs)))
-        quoted = quoted_names([*self._frame["group"].unique()[:MAX_GROUPS], *self.unusable_groups])
-        lost = [quoted[name] for name in self.unusable_groups] if by == "group" else []
+        lost_groups = self._lost_groups(by)
+        quoted = quoted_names([*self._frame["group"].unique()[:MAX_GROUPS], *lost_groups])
+        lost = [quoted[name] for name in lost_groups]
         notes += input_notes(self._manifest.request.input, self.rows_left, len(self.skipped), lost)
         # In an older folder, a column that has the name of one of the method's may be the user's own.
         frame = self._frame[["text", "counterfactual", "group", "ends_differ", "branch_layer", *self._dtypes]]
@@ -461,6 +496,7 @@ class Study(Result):
         scores = dict.fromkeys(self._score_columns, Column("the score at each layer"))
         return carried | scores | STUDY | self.scoring.columns(self.provenance.dtype)
 
+    @explained
     def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
         """The figure of `survival()`: the share of each group that is still unseparated, by layer.
 

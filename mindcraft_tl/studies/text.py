@@ -39,10 +39,9 @@ def input_notes(contents: Contents, rows_left: int, unusable: int, lost_groups: 
 
 
 def unknown_groups_note(by: str, unusable: int) -> str:
-    """Of an unusable row's own columns, the folder keeps only its group."""
+    """For rows that were broken, or are in a folder of version 3 or earlier."""
     return (
-        f"The {by!r} of {plural(unusable, 'unusable row')} was not kept, so a group that has no other rows is missing "
-        f"and cannot be named. To have it named, run the study with columns={{'group': {by!r}}}."
+        f"The {by!r} of {plural(unusable, 'unusable row')} is not known, so a group with no other rows may be missing."
     )
 
 

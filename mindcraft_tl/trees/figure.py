@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..base.text import printable
 from ..show.figure import Shades, Sheet, drawing, head_map, layer_axis, plot_curve, ring
-from ..show.labels import axis_labels, drawable, ems, points, short_names
+from ..show.labels import axis_labels, drawable, ems, in_order, points, short_names
 from ..show.layout import FirstWordLine, Underline, prompt_paragraphs
 from ..show.palette import INK, ground, ink, muted, pair_style
 from ..show.report import Scale, layer_scale, layer_ticks, template
@@ -198,6 +198,7 @@ def draw_tree(
     notes = "\n".join([*tree_notes(tree, signs), *map(printable, more_notes)])
     page = sheet.page(4.8 + starts[-1] * 10 / 72, 0.21 * height + 0.65, notes)
     axes = page.axes()
+    page.key(tree.pairs, sheet.characters(44))
     page.needs(axes, 8, 1.2 * height)
     _clear_axes(axes, tree.n_layers, height)
     _draw_trunk(axes, tree, rows)
@@ -389,7 +390,7 @@ def branch_markup(tree: Branches, index: int, verdict: str = "") -> Markup:
     if drivers:
         panels.append(_drivers(drivers=drivers, index=index, k=tree.scoring.k))
     return _branch(
-        name=tree.whole_names[index],
+        name=in_order(tree.whole_names[index]),
         layer=tree.branch_layers[tree.pairs[index]],
         no_layer=tree.no_layer,
         more=tree.details.labels[index],

@@ -261,9 +261,9 @@ def test_what_is_missing_follows_the_grouping_and_the_selection(llama, tmp_path)
     study = mc.study(llama, rows, tmp_path / "out")
     page = study.report(tmp_path / "a.html", by="condition").read_text()
     for shown in (study.finding("condition"), repr(study.tree("condition")), unescape(page)):
-        assert "The 'condition' of 2 unusable rows was not kept" in shown and "“verbs”" not in shown
-    advised = mc.study(llama, rows, tmp_path / "again", columns={"group": "condition"})
-    assert "No row of “passive” could be used" in advised.finding()
+        assert "No row of “passive” could be used" in shown and "“verbs”" not in shown
+    rows.assign(level=[1, 2] * 4 + [2, 3]).to_csv(tmp_path / "rows.csv", index=False)
+    assert "No row of “3” could be used" in mc.study(llama, tmp_path / "rows.csv", tmp_path / "again").finding("level")
 
     chosen = study.select(lambda frame: frame.group == "a")
     for by in ("group", "condition"):
