@@ -3712,6 +3712,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'mindcraft_tl/model/load.py'),
                                          'mindcraft_tl.model.load._is_quantised': ( 'model/load.html#_is_quantised',
                                                                                     'mindcraft_tl/model/load.py'),
+                                         'mindcraft_tl.model.load._refuse_result_file': ( 'model/load.html#_refuse_result_file',
+                                                                                          'mindcraft_tl/model/load.py'),
                                          'mindcraft_tl.model.load._tokenizer': ('model/load.html#_tokenizer', 'mindcraft_tl/model/load.py'),
                                          'mindcraft_tl.model.load.load': ('model/load.html#load', 'mindcraft_tl/model/load.py'),
                                          'mindcraft_tl.model.load.same_vocabulary': ( 'model/load.html#same_vocabulary',

@@ -199,6 +199,7 @@ def draw_controls(
     labels, label_width = axis_labels(pairs[:MOST_ROWS], sheet.characters(44))
     width = max(label_width + 3.2 * len(panels), 5.5)
     page = sheet.page(width, 0.28 * len(labels) + 1.2, rows_caption(notes, len(pairs)))
+    page.key(pairs[:MOST_ROWS], sheet.characters(44))
     for axes, title in zip(page.panels(1, len(panels), sharey=True), panels, strict=True):
         never = branching_axis(axes, n_layers)
         for row, layer in enumerate(layers[:MOST_ROWS]):

@@ -61,6 +61,8 @@ def draw_variants(
     width = label_width + len(headings) * column_width + 1.4
     height = max(0.25 * len(labels), 1.2) + (0.7 if lags else 0.5) + 0.17 * max(map(len, headings))
     page = sheet.page(max(width, 5.5), height, rows_caption(notes, len(pairs)))
+    page.key(pairs[:MOST_ROWS], sheet.characters(44))
+    page.key(layers, 44)
     axes = page.axes()
 
     cells = []

@@ -241,9 +241,13 @@ def unsolved_note(flow: FlowMap) -> Iterator[str]:
 
 def _first_choice_note(flow: FlowMap) -> Iterator[str]:
     missed = list(zip(flow.solved, flow.predicted, strict=True)).count((True, False))
-    if missed:
-        which = f"In {missed:,} of the {len(flow.pairs):,} pairs the" if len(flow.pairs) > 1 else "The"
-        yield f"{which} model prefers the answers given, but its first choice is something else."
+    if missed and len(flow.pairs) == 1:
+        yield "The model prefers the answers given, but its first choice is something else."
+    elif missed:
+        yield (
+            f"The model prefers the answers given in {flow.solved.count(True):,} of the {len(flow.pairs):,} pairs, but "
+            f"in {missed:,} of those its first choice is something else."
+        )
 
 # %% ../../nbs/flow/text.ipynb #b1be1c73
 def no_effect_label(flow: FlowMap) -> str:

@@ -37,11 +37,11 @@ def token_names(split: Split) -> list[list[str]]:
     return names
 
 
-def _layer_phrase(split: Split) -> str:
+def _layer_phrase(split: Split, label: str = "") -> str:
     low, high = split.interval or (None, None)
     if low == high:
         return f"layer {split.layer}"
-    return f"layer {split.layer} ({low} to {'never' if high is None else high})"
+    return f"layer {split.layer} ({label}{low} to {'never' if high is None else high})"
 
 
 def facts_of(split: Split, no_layer: str | None) -> str:
@@ -119,7 +119,7 @@ def _root_sentence(splits: Sequence[Split]) -> str:
     subject = "The root, which is weak," if root.weak else "The root"
     sentence = f"{subject} parts “{first}” from “{second}”"
     if root.layer is not None:
-        sentence += f" at {_layer_phrase(root)}"
+        sentence += f" at {_layer_phrase(root, '95 % interval ')}"
     if root.support is not None and len(splits) > 1:
         firm = sum(split.weak is False for split in splits)
         verb = "is" if firm == 1 else "are"

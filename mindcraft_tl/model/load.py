@@ -137,6 +137,21 @@ def _from_memory(given: Any, tokenizer: Any, dtype: torch.dtype | None, device: 
     return model
 
 # %% ../../nbs/model/load.ipynb #eed00bcc
+_RESULT_FILES = {
+    ".mctree": "ConceptTree",
+    ".mchier": "ConceptHierarchy",
+    ".mcflow": "ConceptFlow",
+    ".mcheads": "HeadScores",
+    ".mcdirection": "Direction",
+}
+
+
+def _refuse_result_file(name: str | os.PathLike[str]) -> None:
+    kind = _RESULT_FILES.get(os.path.splitext(name)[1])
+    if kind:
+        raise ValueError(f"{os.fspath(name)!r} is a saved result, not a model. Open it with mc.{kind}.load(path).")
+
+
 def load(
     name: PathLike | torch.nn.Module,
     dtype: str | torch.dtype | None = None,
@@ -173,6 +188,7 @@ def load(
         >>> model = mc.load("openai-community/gpt2")
     """
     if isinstance(name, str | os.PathLike):
+        _refuse_result_file(name)
         source = Source(os.path.expanduser(name), revision, trust_remote_code)
         dtype = check_dtype(dtype)
         device, placement = place(device, device_map, max_memory, offload_folder)

@@ -237,3 +237,8 @@ def test_a_mistral_with_only_its_own_tokenizer_file(tmp_path):
     for model in (mc.load(tmp_path), mc.load(hf, tokenizer=theirs)):
         tree = mc.concept_tree(model, "A café cat sat on", "cat/dog", "read")
         assert list(tree.tokens[0]) == theirs("A café cat sat on").input_ids
+
+
+def test_a_saved_result_is_not_taken_for_a_model():
+    with pytest.raises(ValueError, match=r"saved result, not a model. Open it with mc.ConceptHierarchy.load"):
+        mc.load("words.mchier")

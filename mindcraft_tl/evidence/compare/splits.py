@@ -222,6 +222,8 @@ def draw_hierarchies(
     height = 0.15 * len(labels) if named else 5
     rows, columns = sheet.grid(count, most=2 if count == 4 else 3, each=1.3 + label_width)
     page = sheet.page(columns * (1.9 + label_width), rows * (height + 0.9), caption_of(notes))
+    page.key(first.words if named else (), 20)
+    page.key(hierarchies, 30)
     panels = page.panels(rows, columns, count)
 
     names = ["shared by all", "not shared", "weak"]

@@ -127,6 +127,10 @@ class TreeComparison(Compared[ConceptTree]):
                 f"in {self._short[row['b']]} and {row['earlier']:,} earlier: on average "
                 f"{self._scale.in_words(row['difference'], row['low'], row['high'])}."
             )
+            both = zip(self.layers[row["a"]], self.layers[row["b"]], strict=True)
+            unbranched = sum(None in layers for layers in both)
+            if unbranched:
+                yield f"That counts {plural(unbranched, 'pair')} with no layer in one tree or both as branching last."
 
     def _statistics(self) -> list[str]:
         unit = "layers as a fraction of the last one" if self._scale.relative else "layers"
