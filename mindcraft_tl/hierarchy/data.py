@@ -102,7 +102,7 @@ class WordMeasurement(ABC):
         word_at = self.words.__getitem__
         return tuple(map(word_at, a)), tuple(map(word_at, b))
 
-# %% ../../nbs/hierarchy/data.ipynb #98265cee
+# %% ../../nbs/hierarchy/data.ipynb #5e526a92
 WELL_SUPPORTED = 0.7
 FEWEST_TEXTS = 5  # of a label, for an interval
 
@@ -223,6 +223,12 @@ class HierarchyData:
         return f"{describe(self.provenance, self.run)} · {asked} · {self.measurement.settings}"
 
     @property
+    def support_notes(self) -> list[str]:
+        """A warning if support comes from few replicates."""
+        count = len(self.measurement.gaps)
+        return [f"With only {count} contexts, support may be too high."] if 1 < count < 6 else []
+
+    @property
     def notes(self) -> list[str]:
         notes = [self.settings, self.measurement.meaning, *self.remarks]
         count = len(self.contexts)
@@ -231,12 +237,13 @@ class HierarchyData:
             notes.append(f"Each leaf is a set of texts. Intervals and support vary {varied}.")
             if min(map(len, self.examples.values())) < FEWEST_TEXTS:
                 notes.append(f"A split has no intervals if one of its labels has fewer than {FEWEST_TEXTS} texts.")
+            notes += self.support_notes
         elif count == 1:
             notes.append("With one context, intervals and support are not measured.")
         elif self.measurement.by_layer and self.splits[0].interval is None:
             notes.append(f"With only {count} contexts, layers have no intervals and support may be too high.")
-        elif count < 6:
-            notes.append(f"With only {count} contexts, support may be too high.")
+        else:
+            notes += self.support_notes
         return notes
 
     @cached_property

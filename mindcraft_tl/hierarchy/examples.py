@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['NAME_THEM', 'MAX_BYTES', 'MAX_LABELS', 'MAX_LENGTH', 'ExamplesLike', 'read_examples']
 
-# %% ../../nbs/hierarchy/examples.ipynb #4a003e06
+# %% ../../nbs/hierarchy/examples.ipynb #b2823916
 import json
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -19,7 +19,6 @@ from ..base.storage import PathLike
 from ..base.tables import REPEATED_HEADER, key_of, lines_of, open_table, reading_file
 from ..base.text import in_words, named, plural, printable
 from mindcraft_tl.hierarchy.word_files import (
-    LEVELS,
     Columns,
     ColumnsLike,
     Listing,
@@ -30,34 +29,58 @@ from mindcraft_tl.hierarchy.word_files import (
 )
 from .words import Words, nested_entries
 
-# %% ../../nbs/hierarchy/examples.ipynb #afb0b68b
+# %% ../../nbs/hierarchy/examples.ipynb #a7184abb
 NAME_THEM = "Name the columns, as in columns={'text': 'question', 'label': 'topic'}."
 
 
-def _columns(given: ColumnsLike | None, names: Iterable[str]) -> Columns:
-    """Among the `names` of a table's columns."""
+def _columns(given: ColumnsLike | None) -> Columns:
     given = {} if given is None else given
     if not isinstance(given, Mapping) or not given.keys() <= {"text", "label"}:
         raise ValueError(f"With examples, the keys of columns are 'text' and 'label', and it is {given!r}. {NAME_THEM}")
-    keys = set(map(key_of, names))
-    above = [level for level in LEVELS if level in keys]
-    return Columns.of({"word": given.get("text", "text"), "category": given.get("label", [*above, "label"])})
+    return Columns.of({"word": given.get("text", "text"), "category": given.get("label", "label")})
+
+
+def _no_label(text: str) -> ValueError:
+    return ValueError(f"The text {printable(text, 40)!r} has no label. Give it one, or leave it out.")
 
 
 def _from_rows(rows: Sequence[Mapping[Any, Any]], given: ColumnsLike | None) -> Listing:
     names = list(dict.fromkeys(map(str, chain.from_iterable(rows))))
-    columns = _columns(given, names)
+    columns = _columns(given)
     for wanted in (columns.word, *(columns.levels or ())):
         if rows and key_of(str(wanted)) not in map(key_of, names):
             raise ValueError(f"There is no column {named([str(wanted)])} among {named(names)}. {NAME_THEM}")
-    return from_rows(rows, columns)
+    listing = from_rows(rows, columns)
+    # With a blank for its label, a text would be filed under the level above.
+    text, levels = columns.choose(names)
+    for row in rows if len(levels) > 1 else ():
+        cells = {str(name): cell for name, cell in row.items()}
+        if is_blank(cells.get(levels[-1])) and not is_blank(cells.get(text)):
+            raise _no_label(str(cells[text]))
+    return listing
+
+
+def _check_groups(groups: Mapping[Any, Any]) -> None:
+    for name, members in groups.items():
+        if is_blank(name):
+            raise ValueError(f"{name!r} is no label. Give its texts one, or leave them out.")
+        if isinstance(members, Sized) and len(members) == 0:
+            raise ValueError(f"The label {printable(repr(name), 40)} has no texts. Give it some, or leave it out.")
+        if isinstance(members, Mapping):
+            _check_groups(members)
 
 
 def _from_python(source: Any, columns: ColumnsLike | None) -> Listing:
     if isinstance(source, Mapping):
-        text_column = _columns(columns, []).word_among(map(str, source))
-        if not (text_column or columns):
+        fit = _columns(columns).fit(list(map(str, source)))
+        if not (fit or columns):
+            _check_groups(source)
             return Listing(bounded(nested_entries(source)), "a dict's lists", "its keys")
+        if fit == 1 and not columns:
+            raise ValueError(
+                f"A dict with the key 'text' is a table, and this has no `label`. {NAME_THEM} "
+                "If 'text' is one of your labels, rename it."
+            )
         source = pd.DataFrame(source)
     if isinstance(source, pd.DataFrame):
         if source.columns.has_duplicates:
@@ -72,8 +95,17 @@ def _from_python(source: Any, columns: ColumnsLike | None) -> Listing:
         )
     return _from_rows(rows, columns)
 
-# %% ../../nbs/hierarchy/examples.ipynb #c54b8b42
+# %% ../../nbs/hierarchy/examples.ipynb #f4498cde
 MAX_BYTES = 200_000_000
+
+
+def _json_rows(lines: Iterable[str]) -> Iterator[Any]:
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield json.loads(line)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"Line {number} is not JSON ({error.msg}). Put one record on each line.") from error
 
 
 def _from_file(path: PathLike, columns: ColumnsLike | None, encoding: str, sheet: str | None) -> Listing:
@@ -82,10 +114,9 @@ def _from_file(path: PathLike, columns: ColumnsLike | None, encoding: str, sheet
         if suffix == ".json":
             return _from_python(json.loads("".join(lines_of(source, encoding))), columns)
         if suffix == ".jsonl":
-            lines = filter(str.strip, lines_of(source, encoding))
-            return _from_python(map(json.loads, lines), columns)
+            return _from_python(_json_rows(lines_of(source, encoding)), columns)
         rows = []
-        with open_table(source, _columns(columns, []).fit, encoding, sheet) as table:
+        with open_table(source, _columns(columns).fit, encoding, sheet) as table:
             for record in bounded(table.records()):
                 if not record.problem:
                     rows.append(record.cells)
@@ -93,7 +124,7 @@ def _from_file(path: PathLike, columns: ColumnsLike | None, encoding: str, sheet
                     raise ValueError(f"Row {record.number} is broken. {record.problem}")
         return _from_rows(rows, columns)
 
-# %% ../../nbs/hierarchy/examples.ipynb #96f3126a
+# %% ../../nbs/hierarchy/examples.ipynb #ebaadf89
 MAX_LABELS = 200
 MAX_LENGTH = 10_000  # characters in a text
 ExamplesLike: TypeAlias = Mapping[Any, Any] | Iterable[Mapping[str, Any]] | pd.DataFrame | PathLike
@@ -112,7 +143,7 @@ def _paths_by_text(listing: Listing) -> dict[str, set[tuple[str, ...]]]:
             raise ValueError(f"{text[:30]!r}... has {len(text):,} characters; an example's limit is {MAX_LENGTH:,}.")
         names = [spellings.setdefault(name.strip().casefold(), name.strip()) for name in path]
         if not (names and all(names)):
-            raise ValueError(f"The text {printable(text, 40)!r} has no label. Give it one, or leave it out.")
+            raise _no_label(text)
         paths[text.strip()].add(tuple(names))
     return paths
 
@@ -126,6 +157,23 @@ def _check_sizes(examples: Mapping[str, Sequence[str]]) -> None:
             f"A label needs at least two texts of its own, and there are fewer for {in_words(too_few)}. "
             "For a tree of single texts, give them as words=[...]."
         )
+
+
+def _tidying_notes(listing: Listing, paths: Mapping[str, set[tuple[str, ...]]]) -> list[str]:
+    """On all that was left out or joined."""
+    blanks = sum(is_blank(text) for text, _ in listing.entries)
+    counts = {
+        "Left out for being blank": sum(is_blank(text) and bool(path) for text, path in listing.entries),
+        "Left out for having several labels": sum(len(labels) > 1 for labels in paths.values()),
+        "Repeated, and counted once": len(listing.entries) - blanks - sum(map(len, paths.values())),
+    }
+    notes = [f"{what}: {plural(count, 'text')}." for what, count in counts.items() if count]
+    written = sorted({path[-1].strip() for _, path in listing.entries if path})
+    uses = Counter(map(str.casefold, written))
+    joined = [printable(repr(label), 40) for label in written if uses[label.casefold()] > 1]
+    if joined:
+        notes.append(f"Labels that differ only in letter case were joined: {in_words(joined)}.")
+    return notes
 
 
 def read_examples(
@@ -153,11 +201,7 @@ def read_examples(
     notes = [
         f"Read {count:,} texts from {listing.words_from}, with {len(texts)} labels from {listing.categories_from}."
     ]
-    if count < len(paths):
-        notes.append(f"Left out for having several labels: {plural(len(paths) - count, 'text')}.")
-    repeats = sum(not is_blank(text) for text, _ in listing.entries) - sum(map(len, paths.values()))
-    if repeats:
-        notes.append(f"Repeated, and counted once: {plural(repeats, 'text')}.")
+    notes += _tidying_notes(listing, paths)
     categories = {label: path for label, path in above.items() if path}
     examples = {label: tuple(listed) for label, listed in texts.items()}
     return Words(tuple(texts), categories, tuple(notes), examples)

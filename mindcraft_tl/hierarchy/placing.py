@@ -66,7 +66,7 @@ def _support(distances: Float[Array, "replicate new group"], chosen: Int[Array, 
         again += np.tensordot(weights, distances, 1).argmin(1) == chosen
     return again / (len(resamples) or np.nan)
 
-# %% ../../nbs/hierarchy/placing.ipynb #e27fc119
+# %% ../../nbs/hierarchy/placing.ipynb #8303d8b3
 COLUMNS = {
     "word": Column("the word or text"),
     "nearest": Column("the leaf of the tree that it is nearest to"),
@@ -93,7 +93,7 @@ class Placement(Result):
 
     @property
     def notes(self) -> list[str]:
-        return [*self._asides.notes[1:], self.hierarchy.settings]
+        return [*self._asides.notes[1:], self.hierarchy.settings, *self.hierarchy.support_notes]
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each word."""
@@ -186,7 +186,7 @@ def _check_new_words(words: str | Iterable[str], n_leaves: int) -> list[str]:
             raise ValueError(f"{printable(repr(word), 60)} is no word or text to place. Leave it out.")
     return listed
 
-# %% ../../nbs/hierarchy/placing.ipynb #a03a39e8
+# %% ../../nbs/hierarchy/placing.ipynb #570d7792
 def _placing_finding(frame: pd.DataFrame, noun: str) -> str:
     clauses = []
     for row in frame[~frame["far"]].to_dict("records"):
@@ -195,6 +195,8 @@ def _placing_finding(frame: pd.DataFrame, noun: str) -> str:
     sentences = []
     if 0 < len(clauses) <= 5:
         sentences.append(f"{in_words(clauses, 5)}.")
+    elif clauses and frame["support"].isna().all():
+        sentences.append(f"{plural(len(clauses), noun)} were placed. With one context, support is not measured.")
     elif clauses:
         weak = int((frame["support"] < WELL_SUPPORTED)[~frame["far"]].sum())
         sentences.append(f"{plural(len(clauses), noun)} were placed, {weak or 'none'} of them with weak support.")

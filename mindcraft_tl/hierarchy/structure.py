@@ -138,19 +138,21 @@ def judge_structure(spread: Spread | None, familiarity: Array | None, words: Seq
         unfamiliar = tuple(compress(words, familiarity < (1 + FAMILIAR) / 2))
     return Structure(*_verdict(spread, median, len(words)), contrast, consistency, median, unfamiliar)
 
-# %% ../../nbs/hierarchy/structure.ipynb #7a3308f1
+# %% ../../nbs/hierarchy/structure.ipynb #0107a84d
 DISTINCT = 1.5  # the least distinctness of the median label
 
 
 def judge_labels(spread: Spread | None, distinctness: Float[Array, " word"], labels: Sequence[str]) -> Structure:
     median = float(np.median(distinctness))
-    verdict = _verdict(spread, FAMILIAR, n_words=0)
+    verdict: tuple[bool | None, str] = True, "resampling leaves the same labels near one another"
     if median < DISTINCT:
         verdict = False, "the labels differ little more than random sets of these texts would"
     elif spread is None:
         verdict = None, "that takes four labels"
     elif spread.consistency < CONSISTENT:
-        verdict = False, "which labels are near one another changes with the texts and the contexts"
+        verdict = False, "which labels are near one another changes from one resample to the next"
+    elif spread.contrast < CLEAR:
+        verdict = False, "the labels are all about equally far apart"
     contrast, consistency = (spread.contrast, spread.consistency) if spread else (None, None)
     vague = tuple(compress(labels, distinctness < (1 + DISTINCT) / 2))
     return Structure(*verdict, contrast, consistency, median, vague)

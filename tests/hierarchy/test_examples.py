@@ -16,6 +16,7 @@ from mindcraft_tl.hierarchy import centres
 from mindcraft_tl.hierarchy.centres import TextSets, replicates
 from mindcraft_tl.hierarchy.contexts import CONTEXTS
 from mindcraft_tl.hierarchy.examples import read_examples
+from mindcraft_tl.hierarchy.structure import Spread, judge_labels
 
 TEMPLATES = ["a:{}:so", "b:{}:and"]
 EXAMPLES = {
@@ -164,6 +165,8 @@ def test_a_text_is_placed_by_its_effect_against_each_label(labelled, llama, plai
 
 ROWS = [{"text": text, "label": label} for label, texts in EXAMPLES.items() for text in texts]
 
+LEVELS = {"label": ["area", "label"]}
+
 
 def test_every_form_reads_alike(tmp_path):
     frame = pd.DataFrame(ROWS)
@@ -189,6 +192,34 @@ def test_a_heading_is_a_text_and_repeats_count_once(tmp_path):
     assert read.notes[1:] == ("Left out for having several labels: 1 text.", "Repeated, and counted once: 1 text.")
 
 
+def test_other_columns_are_ignored_and_all_tidying_is_noted():
+    rows = [row | {"group": number % 2, "category": "all"} for number, row in enumerate(ROWS)]
+    read = read_examples([*rows, {"text": None, "label": "cats"}, {"text": "Tom", "label": "Cats"}])
+    assert read.words == tuple(EXAMPLES) and not read.categories and "Tom" in read.examples["cats"]
+    assert read.notes[1:] == (
+        "Left out for being blank: 1 text.",
+        "Labels that differ only in letter case were joined: 'Cats' and 'cats'.",
+    )
+
+
+def test_a_broken_line_of_json_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(ROWS[0])}\n\n{{oops\n")
+    with pytest.raises(ValueError, match="Line 3 is not JSON"):
+        read_examples(tmp_path / "a.jsonl")
+
+
+def test_support_from_few_contexts_has_a_warning(labelled, llama):
+    for result in (labelled, labelled.place(llama, "42")):
+        assert "With only 2 contexts, support may be too high." in result.notes
+    assert "too high" not in repr(mc.concept_hierarchy(llama, TEMPLATES[0], examples=EXAMPLES))  # it has ten folds
+
+
+@pytest.mark.parametrize(("spread", "found"), [(Spread(1, 1), True), (Spread(0.1, 1), False), (Spread(1, 0.5), False)])
+def test_a_verdict_on_labels_claims_nothing_of_contexts_or_words(spread, found):
+    structure = judge_labels(spread, np.full(4, 3.0), list(EXAMPLES))
+    assert structure.found is found and "labels" in structure.reason and "contexts" not in structure.reason
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -198,6 +229,10 @@ def test_a_heading_is_a_text_and_repeats_count_once(tmp_path):
         ({"examples": {"a": ["x", "y"]}}, "from 2 to 200 labels"),
         ({"examples": {"a": ["x", 3], "b": ["y", "z"]}}, "is a string"),
         ({"examples": [*ROWS, {"text": "lost", "label": None}]}, "'lost' has no label"),
+        ({"examples": EXAMPLES | {float("nan"): ["x", "y"]}}, "nan is no label"),
+        ({"examples": {"all": EXAMPLES | {"birds": []}}}, "'birds' has no texts"),
+        ({"examples": EXAMPLES | {"text": ["x", "y"]}}, "If 'text' is one of your labels"),
+        ({"examples": [{"text": "x", "area": "a", "label": None}], "columns": LEVELS}, "'x' has no label"),
         ({"examples": [{"sentence": "x", "label": "a"}]}, "no column `text` among `sentence`"),
         ({"examples": ROWS, "columns": {"word": "text"}}, "'text' and 'label'"),
         ({"examples": EXAMPLES, "words": ["a", "b"]}, "not both"),

@@ -67,6 +67,12 @@ def test_without_categories_or_contexts_only_the_nearest_is_given():
     assert (row.nearest, row.category) == ("ax1", None) and np.isnan(row.support)
 
 
+def test_support_that_was_not_measured_is_not_called_strong():
+    model = reading_model(1, 6)
+    summary = mc.concept_hierarchy(model, FRAMES[0], TAXONOMY).place(model, list(TAXONOMY)[:6]).summary()
+    assert "6 words were placed. With one context, support is not measured." in summary
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [([], "from 1 to"), (["ax1", None], "None is no word"), ({"a": ["ax1"]}, "as a list"), (["a"] * 10_001, "10,000")],
