@@ -22,7 +22,7 @@ from ..base.records import Provenance, Run
 from ..base.text import plural
 from ..base.tokens import Tokens
 from .contexts import Kind, fill_in, pair_of
-from .structure import Structure, driving_contexts, spelling_causes
+from .structure import DISTINCT, Structure, driving_contexts, spelling_causes
 from .tree import Array, Parting, Sides, Split, Tree, pairs_between
 from .words import Taxonomy
 from ..model.anatomy import Model
@@ -135,6 +135,11 @@ class HierarchyData:
     def members(self, word: str) -> tuple[str, ...]:
         """What goes into the contexts for one of `words`: itself, or its examples."""
         return self.examples.get(word, (word,))
+
+    @property
+    def has_distinct_labels(self) -> bool:
+        """Whether its leaves are labels that differ by more than chance, which is all that placing needs."""
+        return bool(self.examples) and (self.structure.familiarity or 0) >= DISTINCT
 
     @property
     def noun(self) -> str:
@@ -254,6 +259,9 @@ class HierarchyData:
         places = []
         for word in [words] if isinstance(words, str) else dict.fromkeys(words):
             if word not in self._place_of:
+                members = [member for member, path in self.categories.items() if word in path]
+                if members:
+                    raise ValueError(f"{word!r} is a category. Give its {self.noun}s, such as {members[:2]}.")
                 near = get_close_matches(str(word), self.words, n=1)
                 hint = f" Did you mean {near[0]!r}?" if near else ""
                 raise ValueError(f"{word!r} is not one of the hierarchy's words.{hint}")

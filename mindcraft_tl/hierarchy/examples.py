@@ -50,6 +50,8 @@ def _from_rows(rows: Sequence[Mapping[Any, Any]], given: ColumnsLike | None) -> 
     for wanted in (columns.word, *(columns.levels or ())):
         if rows and key_of(str(wanted)) not in map(key_of, names):
             raise ValueError(f"There is no column {named([str(wanted)])} among {named(names)}. {NAME_THEM}")
+    if key_of(str(columns.word)) == "words":
+        raise ValueError("A column called `words` holds lists of words, which commas part. Rename it to `text`.")
     listing = from_rows(rows, columns)
     # With a blank for its label, a text would be filed under the level above.
     text, levels = columns.choose(names)

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['ONE_A_LINE', 'TIPS', 'ALL_NAMED', 'TREE_WIDTH', 'GROUP_WIDTH', 'MAP_WIDTH', 'TOKENS_ROOM', 'GROUPS_ROOM', 'Tip',
-           'TreeLayout', 'lay_out', 'read_by_block', 'CategoryStyles', 'Asides', 'draw_hierarchy', 'draw_plane']
+           'TreeLayout', 'lay_out', 'read_by_block', 'CategoryStyles', 'Asides', 'check_rows', 'draw_hierarchy',
+           'draw_plane']
 
 # %% ../../nbs/hierarchy/figure.ipynb #9717bfd7
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from ..base.checks import whole_number
 from ..base.text import printable
 from .data import HierarchyData
 from .shape import draw_map
@@ -401,6 +403,10 @@ class _HierarchyFigure:
             size = min(points(rcParams["legend.fontsize"]), self.size)
             with rc_context({"legend.fontsize": size}):
                 page.legend(handles, [self.styles.names[style] for style in used])
+
+
+def check_rows(rows: int | None) -> int | None:
+    return None if rows is None else whole_number("rows", rows, 2, 400)
 
 
 @drawing

@@ -6,6 +6,7 @@
 __all__ = ['COLUMNS', 'FAR', 'finest_categories', 'to_groups', 'Placement', 'place', 'misfits']
 
 # %% ../../nbs/hierarchy/placing.ipynb #15c1676d
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from . import text
 from .centres import TextSets, count_folds, distances_between, measure_centres, replicates
 from .contexts import form_notes
 from .data import WELL_SUPPORTED, HierarchyData
-from .figure import Asides, draw_hierarchy
+from .figure import Asides, check_rows, draw_hierarchy
 from .reading import Reading
 from .tree import DRAWS, Array, draw_weights, square
 from .words import Taxonomy, WordsLike, read_words
@@ -100,7 +101,7 @@ class Placement(Result):
         return self._frame.copy()
 
     def summary(self) -> Prose:
-        if self.hierarchy.structure.found is False:
+        if self.hierarchy.structure.found is False and not self.hierarchy.has_distinct_labels:
             return Prose(f"{self._finding} The tree itself has no structure: {self.hierarchy.structure.reason}.")
         return Prose(self._finding)
 
@@ -112,8 +113,11 @@ class Placement(Result):
         return methods_of([*own.sentences, f"{self._method} {support}" if resampled else self._method], own.running)
 
     @explained
-    def plot(self, *, ax: Target = None, caption: bool = True) -> Figure:
+    def plot(self, *, ax: Target = None, caption: bool = True, rows: int | None = None) -> Figure:
         """The tree, with these words in it.
+
+        Args:
+            rows: The most groups to draw, as in a hierarchy's `plot`.
 
         Returns:
             A matplotlib figure.
@@ -121,7 +125,7 @@ class Placement(Result):
         Example:
             >>> placement.plot().savefig("placement.pdf")
         """
-        return draw_hierarchy(Sheet(ax, caption), self.hierarchy, asides=self._asides)
+        return draw_hierarchy(Sheet(ax, caption), self.hierarchy, 0, check_rows(rows), self._asides)
 
     def __repr__(self) -> str:
         if self._frame.empty:
@@ -178,6 +182,8 @@ def _check_new_words(words: str | Iterable[str], n_leaves: int) -> list[str]:
     most = min(10_000, 4_000_000 // n_leaves)
     if isinstance(words, Mapping | pd.DataFrame) or not isinstance(words, Iterable):
         raise TypeError(f"Give the words or texts to place as a list, not as a {type(words).__name__}.")
+    if isinstance(words, str) and os.path.isfile(words) and os.path.splitext(words)[1]:
+        raise ValueError(f"{words!r} is the name of a file. Give its words or texts as a list.")
     listed = [words] if isinstance(words, str) else list(islice(words, most + 1))
     if not 1 <= len(listed) <= most:
         raise ValueError(f"This tree places from 1 to {most:,} words or texts at a time.")

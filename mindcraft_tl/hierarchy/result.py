@@ -27,7 +27,7 @@ from . import text
 from .agreement import Agreement, CoarseBeforeFine, score_order, score_shape, taxonomy_tests
 from .contexts import pairs_across
 from .data import HierarchyData
-from .figure import draw_hierarchy, draw_plane
+from .figure import check_rows, draw_hierarchy, draw_plane
 from .files import newick, read_hierarchy, sorted_linkage, write_hierarchy
 from .moving import SplitLike, split_direction, two_sets
 from .placing import Placement, misfits, place
@@ -330,7 +330,7 @@ class ConceptHierarchy(HierarchyData, Result):
         Example:
             >>> hierarchy.plot(split=1).savefig("branch.pdf")
         """
-        return draw_hierarchy(Sheet(ax, caption), self, self.number_of(split), _check_rows(rows))
+        return draw_hierarchy(Sheet(ax, caption), self, self.number_of(split), check_rows(rows))
 
     @explained
     def plot_map(self, *, ax: Target = None, caption: bool = True) -> Figure:
@@ -359,7 +359,7 @@ class ConceptHierarchy(HierarchyData, Result):
         """
         from mindcraft_tl.hierarchy.pages import HierarchyView
 
-        return HierarchyView(self, self.number_of(split), _check_rows(rows))
+        return HierarchyView(self, self.number_of(split), check_rows(rows))
 
     @explained
     def report(self, path: PathLike, taxonomy: WordsLike | None = None) -> None:
@@ -444,7 +444,3 @@ class ConceptHierarchy(HierarchyData, Result):
             >>> hierarchy = mc.ConceptHierarchy.load("hierarchy.mchier")
         """
         return cls(**read_hierarchy(path))
-
-
-def _check_rows(rows: int | None) -> int | None:
-    return None if rows is None else whole_number("rows", rows, 2, 400)

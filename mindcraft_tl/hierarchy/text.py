@@ -172,6 +172,8 @@ def summary(hierarchy: HierarchyData, tests: Sequence[Agreement]) -> Prose:
     structure = hierarchy.structure
     if structure.found is False:
         sentences = [f"The test found no structure: {structure.reason}. Do not read meaning into the splits."]
+        if hierarchy.has_distinct_labels:
+            sentences.append("The labels themselves are distinct, so texts can still be placed.")
     else:
         sentences = list(_findings(hierarchy, tests))
     if structure.found is None:

@@ -1,6 +1,7 @@
 """Trees of labels, against means of whole `transformers` passes."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -275,3 +276,12 @@ def test_an_unclear_kind_is_asked_for(llama, words):
     with pytest.raises(ValueError, match="kind of these words is unclear.*kind='noun'"):
         mc.concept_hierarchy(llama, words=words)
     assert mc.concept_hierarchy(llama, words=words, kind="name", layers=False).kind == "name"
+
+
+def test_distinct_labels_with_no_groups_can_still_be_placed(labelled, llama, monkeypatch):
+    flat = replace(labelled, structure=replace(labelled.structure, found=False, familiarity=3.0))
+    assert "can still be placed" in flat.summary() and "no structure" not in flat.place(llama, "42").summary()
+    assert flat.place(llama, "42").plot(rows=2)
+    monkeypatch.setattr(centres, "MOST_NUMBERS", 3 * 3 * llama.cfg.d_model)
+    with pytest.raises(ValueError, match="room for the means of 3 words or labels, not 4"):
+        mc.concept_hierarchy(llama, TEMPLATES, examples=EXAMPLES)

@@ -75,7 +75,13 @@ def test_support_that_was_not_measured_is_not_called_strong():
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [([], "from 1 to"), (["ax1", None], "None is no word"), ({"a": ["ax1"]}, "as a list"), (["a"] * 10_001, "10,000")],
+    [
+        ([], "from 1 to"),
+        (__file__, "name of a file"),
+        (["ax1", None], "None is no word"),
+        ({"a": ["ax1"]}, "as a list"),
+        (["a"] * 10_001, "10,000"),
+    ],
 )
 def test_bad_words(words, message):
     model = reading_model(1, 6)
