@@ -2,6 +2,7 @@
 
 import json
 import pkgutil
+import re
 import shutil
 import subprocess
 import sys
@@ -37,7 +38,9 @@ def name_of(path):
 def marks_of(path):
     name = name_of(path)
     is_manual = name == "index" or name.startswith("tutorials/")
-    return [pytest.mark.long, *MARKS.get(name, [])] if is_manual else []
+    code = "".join(line for cell in code_cells(path) for line in cell["source"])
+    loads_a_model = re.search(r"gpt2\"|SmolLM2|pythia", code)
+    return [pytest.mark.long, *MARKS.get(name, [])] if is_manual or loads_a_model else []
 
 
 def state_of(model):
