@@ -268,6 +268,13 @@ class HierarchyData:
             places.append(self._place_of[word])
         return np.array(places, int)
 
+    def sides_of(self, a: str | Iterable[str], b: str | Iterable[str]) -> tuple[Int[Array, " a"], Int[Array, " b"]]:
+        """The places of two sets of its words."""
+        first, second = self.places_of(a), self.places_of(b)
+        if not (len(first) and len(second)) or set(first) & set(second):
+            raise ValueError(f"Give two sets of {self.noun}s, neither of them empty, with no {self.noun} in both.")
+        return first, second
+
     def number_of(self, split: int | Split) -> int:
         if not isinstance(split, Split):
             return whole_number("split", split, 0, len(self.splits) - 1)
@@ -291,11 +298,12 @@ class HierarchyData:
     def _what_differs(self, setup: Setup) -> str:
         """Empty if two of its words are still as far apart."""
         stored = getattr(self.measurement, "probe", None)
-        two = [self.members(word)[0] for word in self.words[:2]]
         if stored is None:
-            a, b = (self.places_of(side[0]) for side in self.splits[0].sides)
-            stored = self.measurement.gaps[0, pairs_between(a, b, len(self.words))[0]]
             two = [side[0] for side in self.splits[0].sides]
+            (pair,) = pairs_between(*self.sides_of(*two), len(self.words))
+            stored = self.measurement.gaps[0, pair]
+        else:
+            two = [self.members(label)[0] for label in self.words[:2]]
         if within_rounding(first_gap(setup, self.contexts[0], two), stored, self.provenance, floor=1e-4):
             return ""
         return "its weights or hooks differ"

@@ -27,7 +27,7 @@ from mindcraft_tl.hierarchy.word_files import (
     is_blank,
     is_list,
 )
-from .words import Words, nested_entries
+from .words import Words, frame_rows, nested_entries
 
 # %% ../../nbs/hierarchy/examples.ipynb #a7184abb
 NAME_THEM = "Name the columns, as in columns={'text': 'question', 'label': 'topic'}."
@@ -85,10 +85,7 @@ def _from_python(source: Any, columns: ColumnsLike | None) -> Listing:
             )
         source = pd.DataFrame(source)
     if isinstance(source, pd.DataFrame):
-        if source.columns.has_duplicates:
-            raise ValueError(f"Two columns are named {source.columns[source.columns.duplicated()][0]!r}. Rename one.")
-        names = list(source)
-        source = (dict(zip(names, row, strict=True)) for row in source.itertuples(index=False))
+        source = frame_rows(source)
     rows = bounded(source) if is_list(source) else [source]
     if not all(isinstance(row, Mapping) for row in rows):
         raise TypeError(

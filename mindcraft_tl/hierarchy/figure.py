@@ -26,7 +26,7 @@ from .data import HierarchyData
 from .shape import draw_map
 from .text import token_names
 from .tree import Split, opened_splits
-from .words import Taxonomy
+from .words import Taxonomy, category_names
 from ..show.figure import MAX_NAMED, Page, Sheet, centred, drawing, heat_map, layer_axis
 from ..show.labels import drawable, ems, points, short_names
 from ..show.layout import Paragraph, prompt_paragraphs
@@ -108,9 +108,7 @@ class CategoryStyles:
         while depth > 1 and len({path[:depth] for path in paths}) > MAX_NAMED:
             depth -= 1
         groups = sorted({path[:depth] for path in paths})
-        self.names = [group[-1] for group in groups]
-        if len(set(self.names)) < len(groups):
-            self.names = [": ".join(group) for group in groups]
+        self.names = category_names(groups)
         numbers = {group: number for number, group in enumerate(groups)}
         self.of_word = {word: numbers[path[:depth]] for word, path in categories.items()}
 

@@ -68,11 +68,7 @@ def two_sets(hierarchy: HierarchyData, split: SplitLike) -> TwoSets:
         )
     if not isinstance(split, tuple):
         split = hierarchy.splits[hierarchy.number_of(split)].sides
-    first, second = map(hierarchy.places_of, split)
-    if not (len(first) and len(second)) or set(first) & set(second):
-        raise ValueError(
-            f"Give two sets of {hierarchy.noun}s, neither of them empty, with no {hierarchy.noun} in both."
-        )
+    first, second = hierarchy.sides_of(*split)
     name = short_name(hierarchy.measurement.sides(first, second), 40)
     number = hierarchy.measurement.tree.split_with(pairs_between(first, second, len(hierarchy.words)))
     return TwoSets(first, second, name, number)

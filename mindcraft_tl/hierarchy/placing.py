@@ -27,7 +27,7 @@ from .data import WELL_SUPPORTED, HierarchyData
 from .figure import Asides, check_rows, draw_hierarchy
 from .reading import Reading
 from .tree import DRAWS, Array, draw_weights, square
-from .words import Taxonomy, WordsLike, read_words
+from .words import Taxonomy, WordsLike, category_names, read_words
 from ..model.anatomy import Model
 from ..model.hooks import Hooks
 from ..model.setup import Setup
@@ -38,17 +38,14 @@ from ..show.table import Column
 
 # %% ../../nbs/hierarchy/placing.ipynb #f854a0c6
 def finest_categories(words: Sequence[str], taxonomy: Taxonomy) -> tuple[list[str], Float[Array, "word group"]]:
-    """Their names, and a 1 for each member. Two that share a name get their whole paths."""
+    """Their names, and a 1 for each member."""
     paths = sorted({taxonomy[word] for word in words if word in taxonomy})
-    names = [path[-1] for path in paths]
-    if len(set(names)) < len(names):
-        names = [": ".join(path) for path in paths]
     numbers = {path: number for number, path in enumerate(paths)}
     membership = np.zeros((len(words), len(paths)))
     for place, word in enumerate(words):
         if word in taxonomy:
             membership[place, numbers[taxonomy[word]]] = 1
-    return names, membership
+    return category_names(paths), membership
 
 
 def to_groups(

@@ -139,10 +139,7 @@ class ConceptHierarchy(HierarchyData, Result):
         Example:
             >>> hierarchy.between(["owl", "duck"], "oak").depth
         """
-        first, second = self.places_of(a), self.places_of(b)
-        if not (len(first) and len(second)) or set(first) & set(second):
-            raise ValueError("Give two sets of words, neither of them empty, with no word in both.")
-        return self.measurement.between(first, second)
+        return self.measurement.between(*self.sides_of(a, b))
 
     # Tests against a taxonomy
 
